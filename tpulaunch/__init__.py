@@ -1,0 +1,26 @@
+"""Run an unchanged training script on every TPU chip."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tpulaunch.api import detect, fix_env
+    from tpulaunch.errors import LaunchError
+
+__version__ = "0.1.0"
+__all__ = ["LaunchError", "detect", "fix_env"]
+
+# Every rank imports this package, so the public names load on first use.
+_HOMES = {"LaunchError": "errors", "detect": "api", "fix_env": "api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,75 @@
+"""Which frameworks are installed, read from their metadata so that none is imported."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from tpulaunch.host.pci import read_value
+
+FRAMEWORKS = (
+    "torch", "torch_xla", "torch_tpu", "libtpu", "libtpu_nightly", "jax", "jaxlib", "accelerate",
+    "transformers", "lightning", "pytorch_lightning", "tensorflow", "tensorflow_cpu",
+    "tensorflow_tpu", "keras",
+)  # fmt: skip
+LIBPYTHON = f"libpython{sys.version_info.major}.{sys.version_info.minor}.so.1.0"
+_SYSTEM_LIBRARIES = ("usr/lib/x86_64-linux-gnu", "usr/lib64", "usr/lib", "usr/local/lib")
+
+
+def installed(search_path: Sequence[str]) -> dict[str, str]:
+    # A folder's name holds the version; importlib.metadata would parse each README to find it.
+    versions: dict[str, str] = {}
+    for folder in search_path:
+        try:
+            entries = os.listdir(folder or ".")
+        except OSError:
+            continue
+        for entry in entries:
+            if match := re.fullmatch(r"([\w.]+)-([^-]+)(?:-py.+)?\.(?:dist|egg)-info", entry):
+                versions.setdefault(match[1].lower().replace(".", "_"), match[2])
+    return {name: versions[name] for name in FRAMEWORKS if name in versions}
+
+
+def release(version: str | None) -> tuple[int, ...]:
+    """`2.1.0+xrt` as (2, 1, 0). A missing package gives (), which sorts before every release."""
+    match = re.match(r"[0-9]+(\.[0-9]+)*", version or "")
+    return tuple(map(int, match[0].split("."))) if match else ()
+
+
+def runtimes_of(torch_xla: str) -> tuple[str, ...]:
+    """The runtimes that a torch_xla version has, its default first."""
+    if release(torch_xla) < (1, 13):
+        return ("xrt",)
+    if release(torch_xla) < (2, 0) or "xrt" in torch_xla:
+        return ("xrt", "pjrt")
+    return ("pjrt", "xrt") if release(torch_xla) < (2, 1) else ("pjrt",)
+
+
+def runtime(frameworks: Mapping[str, str], remote_node: str | None) -> tuple[str, str]:
+    """PJRT or XRT, and why."""
+    if not (version := frameworks.get("torch_xla")):
+        return "pjrt", "only an old torch_xla has XRT, and none is installed"
+    if remote_node and "xrt" in runtimes_of(version):
+        return "xrt", f"torch_xla {version} on a TPU Node"
+    return runtimes_of(version)[0], f"torch_xla {version}"
+
+
+def loader_finds_libpython(environ: Mapping[str, str], root: Path) -> bool:
+    folders = [Path(folder) for folder in environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
+    folders += [root / folder for folder in _SYSTEM_LIBRARIES]
+    already_loaded = LIBPYTHON in read_value(root / "proc/self/maps")
+    return already_loaded or any((folder / LIBPYTHON).exists() for folder in folders)
+
+
+def hidden_libpython(environ: Mapping[str, str], root: Path) -> str | None:
+    """The folder that holds libpython, if torch_xla's extension would not find it there."""
+    if loader_finds_libpython(environ, root):
+        return None
+    for folder in (f"{sys.base_prefix}/lib", sysconfig.get_config_var("LIBDIR") or ""):
+        if (root / folder.lstrip("/") / LIBPYTHON).exists():
+            return str(folder)
+    return None

@@ -1,0 +1,160 @@
+"""Work out the slice from three witnesses: the hardware, then variables, then metadata."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from tpulaunch.hardware import CHIP_BOUNDS, SINGLE, Bounds, SliceType, host_grid, parse_bounds
+from tpulaunch.host.metadata import Metadata
+from tpulaunch.host.pci import Bus
+from tpulaunch.host.variables import parse_addresses, parse_hostnames, parse_index
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Slice:
+    accelerator_type: str | None = None
+    hosts: int = 1
+    hostnames: tuple[str, ...] = ("localhost",)  # Empty when nothing names the other hosts.
+    worker_id: int | None = 0  # None when nothing says which of several hosts this is.
+    chip_bounds: Bounds | None = None
+    host_bounds: Bounds | None = SINGLE
+    count: int = 1  # Slices in a multislice job.
+    index: int = 0
+    coordinator: str | None = None
+
+    @property
+    def topology(self) -> Bounds | None:
+        if not self.chip_bounds or not self.host_bounds:
+            return None
+        return tuple(a * b for a, b in zip(self.chip_bounds, self.host_bounds, strict=True))
+
+
+class _Witnesses:
+    """Looks a fact up in the variables, then in metadata, and notes who gave it."""
+
+    def __init__(self, environ: Mapping[str, str], metadata: Metadata | None) -> None:
+        self.sources: dict[str, str] = {}
+        self._environ = environ
+        self._metadata: dict[str, str] = {}
+        if metadata:
+            # tpu-env spells most variables without their TPU_ prefix.
+            self._metadata = {
+                **{f"TPU_{key}": value for key, value in metadata.tpu_env.items()},
+                **metadata.tpu_env,
+                "TPU_ACCELERATOR_TYPE": metadata.accelerator_type,
+                "TPU_WORKER_HOSTNAMES": metadata.hostnames,
+                "TPU_WORKER_ID": metadata.worker_number,
+            }
+
+    def ask(self, fact: str, variable: str, read: Callable[[str | None], T | None]) -> T | None:
+        for source, values in ((variable, self._environ), ("GCE metadata", self._metadata)):
+            if (value := read(values.get(variable))) is not None:
+                self.sources[fact] = source
+                return value
+        return None
+
+
+def settled(environ: Mapping[str, str]) -> bool:
+    """Whether the variables leave metadata nothing to add."""
+    return bool(
+        SliceType.try_parse(environ.get("TPU_ACCELERATOR_TYPE"))
+        and parse_hostnames(environ.get("TPU_WORKER_HOSTNAMES"))
+        and parse_index(environ.get("TPU_WORKER_ID")) is not None
+    )
+
+
+def describe(
+    bus: Bus, environ: Mapping[str, str], metadata: Metadata | None
+) -> tuple[Slice, dict[str, str]]:
+    """The slice, and the source of each fact about it."""
+    facts = ("accelerator_type", "topology", "hosts", "worker_id", "slices")
+    if not bus.generation:
+        return Slice(), dict.fromkeys(facts, "no TPU on the PCI bus")
+
+    def of_this_generation(text: str | None) -> SliceType | None:
+        claimed = SliceType.try_parse(text)
+        return claimed if claimed and claimed.generation == bus.generation else None
+
+    witnesses = _Witnesses(environ, metadata)
+    claimed = witnesses.ask("accelerator_type", "TPU_ACCELERATOR_TYPE", of_this_generation)
+    hosts, hostnames = _hosts(witnesses, bus, claimed)
+
+    name = str(claimed) if claimed else None
+    if not bus.generation.prefixes:
+        name = witnesses.ask("accelerator_type", "TPU_ACCELERATOR_TYPE", lambda text: text or None)
+    elif not claimed or claimed.chips != bus.chips * hosts:
+        name = str(SliceType(bus.generation, bus.chips * hosts))
+        witnesses.sources["accelerator_type"] = "PCI bus"
+
+    def worker(text: str | None) -> int | None:
+        index = parse_index(text)
+        return index if index is not None and index < hosts else None
+
+    worker_id = witnesses.ask("worker_id", "TPU_WORKER_ID", worker)
+    if worker_id is None and hosts > 1:
+        worker_id = witnesses.ask("worker_id", "CLOUD_TPU_TASK_ID", worker)
+    chip_bounds, host_bounds = _bounds(witnesses, bus, hosts)
+    found = Slice(
+        accelerator_type=name,
+        hosts=hosts,
+        hostnames=hostnames,
+        worker_id=worker_id if hosts > 1 else 0,
+        chip_bounds=chip_bounds,
+        host_bounds=host_bounds,
+        count=witnesses.ask("slices", "MEGASCALE_NUM_SLICES", parse_index) or 1,
+        index=witnesses.ask("slice_id", "MEGASCALE_SLICE_ID", parse_index) or 0,
+        coordinator=witnesses.ask("coordinator", "MEGASCALE_COORDINATOR_ADDRESS", _host_part),
+    )
+    return found, {fact: witnesses.sources.get(fact, "assumed") for fact in facts}
+
+
+def _host_part(address: str | None) -> str | None:
+    names = parse_hostnames((address or "").partition(":")[0])
+    return names[0] if names else None
+
+
+def _hosts(
+    witnesses: _Witnesses, bus: Bus, claimed: SliceType | None
+) -> tuple[int, tuple[str, ...]]:
+    def hosts_in_addresses(text: str | None) -> tuple[str, ...] | None:
+        names = tuple(dict.fromkeys(name for name, _ in parse_addresses(text) or ()))
+        return names if len(names) > 1 else None
+
+    names = witnesses.ask("hosts", "TPU_WORKER_HOSTNAMES", parse_hostnames)
+    names = names or witnesses.ask("hosts", "TPU_PROCESS_ADDRESSES", hosts_in_addresses)
+    if names:
+        return len(names), names
+    # With nobody named, the type tells of other hosts only if one VM could not hold it.
+    grid = witnesses.ask("hosts", "TPU_HOST_BOUNDS", parse_bounds)
+    if claimed and grid != SINGLE and bus.chips == 4:
+        hosts = claimed.chips // bus.chips
+        if hosts > 1 and (claimed.hosts > 1 or (grid and math.prod(grid) == hosts)):
+            witnesses.sources["hosts"] = witnesses.sources["accelerator_type"]
+            return hosts, ()
+    if grid != SINGLE:
+        witnesses.sources.pop("hosts", None)
+    return 1, ("localhost",)
+
+
+def _bounds(witnesses: _Witnesses, bus: Bus, hosts: int) -> tuple[Bounds | None, Bounds | None]:
+    def of_size(size: int) -> Callable[[str | None], Bounds | None]:
+        return lambda text: b if (b := parse_bounds(text)) and math.prod(b) == size else None
+
+    chip_bounds = witnesses.ask("topology", "TPU_CHIPS_PER_HOST_BOUNDS", of_size(bus.chips))
+    if not chip_bounds:
+        chip_bounds = CHIP_BOUNDS.get(bus.chips)
+        witnesses.sources["topology"] = "PCI bus"
+    if hosts == 1 or not chip_bounds:
+        return chip_bounds, SINGLE if hosts == 1 else None
+    if host_bounds := witnesses.ask("topology", "TPU_HOST_BOUNDS", of_size(hosts)):
+        return chip_bounds, host_bounds
+    topology = witnesses.ask("topology", "TPU_TOPOLOGY", of_size(hosts * bus.chips))
+    if not topology and bus.generation and bus.generation.axes:
+        topology = SliceType(bus.generation, hosts * bus.chips).topology
+        witnesses.sources["topology"] = "the default for this size"
+    return chip_bounds, host_grid(topology, chip_bounds) if topology else None

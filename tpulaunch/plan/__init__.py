@@ -1,0 +1,103 @@
+"""Turn a host, a script and options into a `Plan`. Nothing here touches the machine."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from pathlib import Path
+
+from tpulaunch.errors import LaunchError
+from tpulaunch.host import Host
+from tpulaunch.job import Job
+from tpulaunch.options import Options
+from tpulaunch.plan import advice, arguments, cache, engine, lifting
+from tpulaunch.plan.engine import Choice
+from tpulaunch.plan.environment import Environment
+from tpulaunch.plan.model import Change, Notice, Plan
+from tpulaunch.plan.placement import Placement, place
+from tpulaunch.script import Script
+
+__all__ = ["Change", "Notice", "Plan", "make_plan", "plan_repairs"]
+
+
+def make_plan(
+    host: Host,
+    script: Script,
+    options: Options,
+    environ: Mapping[str, str],
+    cache_root: Path | None = None,
+) -> Plan:
+    env = Environment(environ, options.env)
+    choice = engine.choose(script, env, options.engine)
+    if options.accelerate_config and choice.engine != "accelerate":
+        raise LaunchError(
+            f"--accelerate-config would be ignored: the engine is {choice.engine}, because "
+            f"{choice.reason}. Drop it, or add --engine accelerate."
+        )
+    if choice.process_per_chip:
+        lifting.lift(env, script.preamble)
+    if choice.engine == "spmd" and not script.usage.find(engine.ENABLES_SPMD):
+        env.set("XLA_USE_SPMD", "1", "the script does not turn SPMD on itself")
+
+    placement = place(env, host, choice, options)
+    notices = [*placement.notices, *advice.review(script, choice, placement)]
+    if choice.replicates and placement.device == "tpu":
+        notices += lifting.late_writes(env, script.preamble)
+
+    meant_for_xla = choice.torch_xla and placement.device != "cpu"
+    problems = arguments.problems(script, host.frameworks) if meant_for_xla else []
+    notices += [arguments.describe(each, script.args, options.fix_args) for each in problems]
+    fixes = problems if options.fix_args else []
+
+    cache_env = []
+    if cache_root and not options.no_cache:
+        cache_env = cache.configure(env, host, script, choice, placement, cache_root)
+    per_process = itertools.zip_longest(
+        placement.process_env, cache_env, fillvalue=dict[str, str]()
+    )
+    job = Job(
+        engine=choice.engine,
+        target=script.target,
+        args=arguments.rewrite(script.args, fixes),
+        device=placement.device,
+        runtime=placement.runtime,
+        spawns_itself=choice.spawns_itself,
+        processes=placement.processes,
+        threads=placement.threads,
+        process_env=[chips | caches for chips, caches in per_process],
+        imports=_imports(script, choice, placement),
+        preload=placement.processes > 1 and not options.no_preload,
+        accelerate_config=options.accelerate_config,
+        broadcast_weights=choice.engine == "accelerate" and placement.threads > 1,
+        unfuse_optimizer=any(problem.unfuse for problem in fixes),
+        overruled_writes=lifting.overruled(env, script.preamble),
+        script_removes=lifting.removed(script.preamble),
+    )
+    return Plan(job, choice.reason, placement.machine, env.values, env.changes(), notices)
+
+
+def _imports(script: Script, choice: Choice, placement: Placement) -> list[str]:
+    """The script's libraries in its own order, then those that the engine adds to every rank."""
+    imports = list(script.preamble.imports)
+    if choice.engine == "accelerate" and placement.device != "tpu":
+        imports = [name for name in imports if not name.startswith("torch_xla")]
+    elif choice.replicates:
+        imports.append("torch_xla.distributed.xla_multiprocessing")
+    return list(dict.fromkeys(imports))
+
+
+def plan_repairs(
+    host: Host, options: Options, environ: Mapping[str, str]
+) -> tuple[list[Change], list[Notice]]:
+    """The repairs alone, for people who start `options.engine` themselves."""
+    env = Environment(environ, options.env)
+    choice = Choice.named("xmp" if options.engine == "auto" else options.engine, "")
+    if choice.engine == "spmd":
+        env.set("XLA_USE_SPMD", "1", "the engine is spmd")
+    placement = place(env, host, choice, options)
+    if placement.process_env:
+        raise LaunchError(
+            "xmp.spawn cannot give each process its own chip out of TPU_VISIBLE_CHIPS or "
+            "TPU_VISIBLE_DEVICES. Start the script with `tpulaunch run`, or unset the variable."
+        )
+    return env.changes(), placement.notices

@@ -1,0 +1,75 @@
+"""Warn of launches that would succeed, and yet not do what their author meant."""
+
+from __future__ import annotations
+
+from tpulaunch.plan.engine import TRAINER, Choice
+from tpulaunch.plan.model import Notice
+from tpulaunch.plan.placement import Placement
+from tpulaunch.script import Script
+
+_BROADCASTS = r".*\.(broadcast\w*|collective_broadcast|DistributedDataParallel)"
+_SEEDS = r".*\b(manual_seed|set_seed|seed_everything|enable_full_determinism|load_state_dict)"
+_TRAINS = rf"{TRAINER}|.*\.(backward|optimizer_step|prepare|step)|torch\.(nn|optim)\..+"
+_PROCESS_WIDE = r"(absl|hydra)(\..+)?"
+
+
+def review(script: Script, choice: Choice, placement: Placement) -> list[Notice]:
+    notices = []
+    if script.idle_functions:
+        name, functions = script.target.argv0, script.idle_functions
+        notices.append(
+            Notice.warning(
+                f"{name} calls none of its functions. To run one, name it: {name}:{functions[-1]}"
+            )
+        )
+    if choice.engine == "python" and not (choice.spawns_itself or choice.jax):
+        notices.append(
+            Notice.note(
+                "running it once, because copies could overwrite each other's files. "
+                "--engine xmp runs one on each device."
+            )
+        )
+    if choice.replicates and placement.threads > 1:
+        notices += _about_threads(script, choice)
+    elif choice.replicates and placement.processes > 1:
+        notices += _about_seeds(script)
+    return notices
+
+
+def _about_seeds(script: Script) -> list[Notice]:
+    find = script.usage.find
+    if not find(_TRAINS) or find(rf"{_BROADCASTS}|{_SEEDS}|model_init=.*"):
+        return []
+    text = (
+        "the script neither seeds nor broadcasts its weights, and nothing on XLA does it for you: "
+        "each rank would train a different model. Call torch.manual_seed() before building the "
+        "model, or xm.broadcast_master_param(model) after."
+    )
+    return [Notice.warning(text)]
+
+
+def _about_threads(script: Script, choice: Choice) -> list[Notice]:
+    find = script.usage.find
+    shared = (
+        "on this TPU two ranks are threads of one process. They share imported modules, "
+        "os.environ and the random generators"
+    )
+    if choice.engine == "accelerate":
+        text = f"{shared}, so tpulaunch will broadcast rank 0's initial weights, as DDP does."
+        notices = [Notice.warning(text)]
+    elif find(_TRAINS) and not find(_BROADCASTS):
+        text = (
+            f"{shared}, so even a seed will not give them equal weights. Call "
+            "xm.broadcast_master_param(model) once the model is on the device."
+        )
+        notices = [Notice.warning(text)]
+    else:
+        notices = [Notice.warning(f"{shared}.")]
+    if use := find(_PROCESS_WIDE):
+        text = (
+            f"{use} keeps its state for the whole process, so the second thread may fail on "
+            "flags or a config that the first has defined. Parse them once and call xmp.spawn "
+            "yourself, or use argparse."
+        )
+        notices.append(Notice.warning(text))
+    return notices

@@ -1,0 +1,47 @@
+"""Point XLA's compilation cache at a folder that outlives the run."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from tpulaunch.host import Host
+from tpulaunch.host.packages import release
+from tpulaunch.plan.engine import Choice
+from tpulaunch.plan.environment import Environment
+from tpulaunch.plan.placement import Placement
+from tpulaunch.script import Script
+
+_JAX, _TORCH_XLA = "JAX_COMPILATION_CACHE_DIR", "XLA_PERSISTENT_CACHE_PATH"
+_OWN_CACHE = (
+    r".*\.(initialize_cache|set_cache_dir)"
+    rf"|(?i:'({_JAX}|{_TORCH_XLA}|jax_enable_compilation_cache)')"
+)
+_REASON = "keeps compiled programs between runs (--no-cache turns it off)"
+
+
+def configure(
+    env: Environment, host: Host, script: Script, choice: Choice, placement: Placement, root: Path
+) -> list[dict[str, str]]:
+    """Edit `env`, and return what must also differ from process to process."""
+    # Hosts with caches of their own would compile at different times, and wait on each other.
+    if host.hosts > 1 or host.slices > 1 or script.usage.find(_OWN_CACHE):
+        return []
+    if choice.engine == "jax":
+        env.setdefault(_JAX, str(root / _key(host, "jax", "jaxlib")), _REASON)
+    # torch_xla can store programs from 2.2 on, and only those compiled for a TPU.
+    stores = placement.device == "tpu" and release(host.frameworks.get("torch_xla")) >= (2, 2)
+    if not choice.torch_xla or not stores or _TORCH_XLA in env:
+        return []
+    folder = root / _key(host, "torch_xla")
+    if not choice.process_per_chip:
+        env.set(_TORCH_XLA, str(folder / "host"), _REASON)
+        return []
+    env.set(_TORCH_XLA, str(folder), f"{_REASON}; each process gets a folder inside")
+    return [{_TORCH_XLA: str(folder / f"process-{n}")} for n in range(placement.processes)]
+
+
+def _key(host: Host, *packages: str) -> str:
+    names = [name for name in (*packages, "libtpu", "libtpu_nightly") if name in host.frameworks]
+    parts = [f"{name}-{host.frameworks[name]}" for name in names]
+    return re.sub(r"[^\w.+-]", "_", "_".join([*parts, host.generation or "cpu"]))

@@ -1,0 +1,87 @@
+"""Which chips the job gets: all of the slice, one host of it, part of a host, or none."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tpulaunch.errors import LaunchError
+from tpulaunch.hardware import CHIP_BOUNDS, SINGLE, parse_bounds
+from tpulaunch.host import Host
+from tpulaunch.host.platforms import promise_of_tpu
+from tpulaunch.plan.environment import Environment
+from tpulaunch.ranges import count, name_all, parse_ranges
+
+VISIBLE = ("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES")
+_ATTACH_ONE = {
+    "kaggle": "Choose a TPU under Settings > Accelerator and restart the notebook",
+    "colab": "Choose a TPU under Runtime > Change runtime type",
+    "gke": "Give the container a google.com/tpu limit",
+}
+
+
+@dataclass(frozen=True)
+class Share:
+    """The job's part of this host. Ids count PCI functions, as TPU_VISIBLE_CHIPS does."""
+
+    ids: tuple[int, ...]
+    partial: bool = False
+    alone: bool = False  # This host belongs to a larger slice, which the job leaves out.
+    reason: str = ""
+
+
+def why_no_tpu(host: Host, env: Environment, uses_jax: bool, require_tpu: bool) -> str | None:
+    """Why the job will run without a TPU, or None if it has one. Raises if it should have."""
+    name = "JAX_PLATFORMS" if uses_jax else "PJRT_DEVICE"
+    platform = (env.get(name) or "").lower()
+    if platform.partition(",")[0] in ("cpu", "cuda", "gpu") and "tpu" not in platform:
+        if require_tpu:
+            raise LaunchError(f"--require-tpu, but {name}={env.get(name)}. Unset that variable.")
+        if host.chips or name in env.given or promise_of_tpu(env.values):
+            return f"{name}={env.get(name)} keeps the job off the TPU"
+    if host.bus.usable or host.remote_node:
+        return None
+
+    way_out = f"To run on CPU on purpose, add --env {name}={'cpu' if uses_jax else 'CPU'}."
+    if host.chips:
+        raise LaunchError(
+            f"This machine has {count(host.chips, f'{host.generation} chip')} but no /dev/accel* "
+            "or /dev/vfio/* file for them. In a container, add --privileged --network=host; on a "
+            f"VM, use the runtime image made for {host.generation}. {way_out}"
+        )
+    attach = _ATTACH_ONE.get(host.platform, "Run it on a TPU machine")
+    if require_tpu:
+        raise LaunchError(f"--require-tpu, but this machine has no TPU chip. {attach}.")
+    if promise := promise_of_tpu(env.values):
+        raise LaunchError(
+            f"{promise} says that this machine has a TPU, but no chip is attached. {attach}. "
+            + way_out
+        )
+    return "no TPU found"
+
+
+def inherited_share(host: Host, env: Environment) -> Share:
+    """The chips that the variables leave to this job. It is never more than they name."""
+    functions = host.bus.functions
+    usable = tuple(index for index, function in enumerate(functions) if function.device_file)
+    ids, reason = usable, f"only {len(usable)} of {len(functions)} chips have a device file"
+    if name := next((name for name in VISIBLE if env.get(name)), None):
+        reason = f"{name}={env.values[name][:40]}"
+        ids = tuple(chip for chip in parse_ranges(env.values[name]) or () if chip in usable)
+        if not ids:
+            raise LaunchError(
+                f"{reason} names none of this host's {name_all('chip', usable)}. "
+                "Correct it, or unset it to use them all."
+            )
+    if len(ids) < len(functions):
+        if len(ids) not in CHIP_BOUNDS:
+            sizes = ", ".join(str(size) for size in CHIP_BOUNDS if size <= len(functions))
+            raise LaunchError(
+                f"{reason}, and {len(ids)} chips form no TPU mesh. "
+                f"Set TPU_VISIBLE_CHIPS to a list of one of these lengths: {sizes}."
+            )
+        return Share(ids, partial=True, alone=host.hosts > 1, reason=reason)
+
+    for name in ("TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS"):
+        if host.hosts > 1 and parse_bounds(env.get(name)) == SINGLE:
+            return Share(usable, alone=True, reason=f"{name}={env.get(name)}")
+    return Share(usable)

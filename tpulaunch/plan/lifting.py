@@ -1,0 +1,63 @@
+"""Lift a script's own environment writes into the plan.
+
+xmp.spawn starts the runtime before the script's first line, and preloading imports its libraries
+before that too. A write left in the script would come too late for both.
+"""
+
+from __future__ import annotations
+
+from tpulaunch.plan.environment import Environment
+from tpulaunch.plan.model import Notice
+from tpulaunch.script.preamble import Preamble
+
+_READ_AT_START = (
+    "LIBTPU_", "XLA_", "TPU_", "PJRT_", "XRT_", "MEGASCALE_", "PT_XLA_", "TF_CPP_", "CLOUD_TPU_",
+    "OMP_", "MKL_", "TORCH_", "PYTORCH_",
+)  # fmt: skip
+# Python and the loader read these before any script runs, so the script's write never counted.
+_TOO_LATE_ANYWAY = ("PYTHON", "LD_")
+
+
+def lift(env: Environment, preamble: Preamble) -> None:
+    for write in preamble.literal_writes:
+        if not write.name or write.name.startswith(_TOO_LATE_ANYWAY):
+            continue
+        if write.value is None:
+            continue  # A removal is left to the script, which may read the value first.
+        reason = f"{write.where} sets it, too late for the runtime and the libraries"
+        (env.setdefault if write.only_if_unset else env.set)(write.name, write.value, reason)
+
+
+def overruled(env: Environment, preamble: Preamble) -> dict[str, str]:
+    """The script's literal writes that --env or a repair has replaced."""
+    last = {w.name: w.value for w in preamble.literal_writes if w.name and w.value is not None}
+    edited = {change.name for change in env.changes()}
+    return {
+        name: value for name, value in last.items() if name in edited and env.get(name) != value
+    }
+
+
+def removed(preamble: Preamble) -> list[str]:
+    writes = (*preamble.literal_writes, *preamble.computed_writes)
+    return sorted({write.name for write in writes if write.removes and write.name})
+
+
+def late_writes(env: Environment, preamble: Preamble) -> list[Notice]:
+    notices: dict[str | None, Notice] = {}
+    for write in preamble.computed_writes:
+        if write.removes or write.name in env.given:
+            continue
+        if write.name is None:
+            text = (
+                f"{write.where} sets variables that are known only when it runs, after the TPU "
+                "runtime has started. Pass any that the runtime needs with --env NAME=VALUE."
+            )
+        elif write.name.startswith(_READ_AT_START):
+            text = (
+                f"{write.where} computes {write.name} after the TPU runtime has started, so it "
+                f"will have no effect there. Pass it with --env {write.name}=VALUE."
+            )
+        else:
+            continue
+        notices.setdefault(write.name, Notice.warning(text))
+    return list(notices.values())

@@ -1,0 +1,110 @@
+"""Follow a script's top level in order: which variables it writes, which libraries it imports.
+
+Both can be done ahead of the script, but only as far as the outcome is certain to be the same.
+"""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass, field
+
+from tpulaunch.script.envwrites import Write, writes_of
+from tpulaunch.script.modules import Finder, Function, Module, is_main_guard
+
+# Worth importing ahead even from a branch or a function that may never run: they touch no device.
+_HARMLESS_LIBRARIES = ("torch", "torch_xla", "numpy", "transformers", "accelerate")
+
+
+@dataclass(frozen=True)
+class Preamble:
+    literal_writes: list[Write] = field(default_factory=list)
+    computed_writes: list[Write] = field(default_factory=list)  # Conditional ones too.
+    imports: list[str] = field(default_factory=list)  # Safe to make before the script runs.
+    complete: bool = True  # False when something kept later imports out of that list.
+
+
+def read(script: Module, finder: Finder, skip_guard: bool) -> Preamble:
+    reader = _Reader(finder)
+    reader.run(script, with_guard=not skip_guard)
+    for module, function in reader.functions:  # It grows on the way.
+        reader.note_writes(module, function)
+    for module, function in reader.functions:
+        reader.note_imports(module, function)
+    imports = list(dict.fromkeys(reader.imports))
+    return Preamble(reader.literal, reader.computed, imports, not reader.unpredictable)
+
+
+class _Reader:
+    def __init__(self, finder: Finder) -> None:
+        self.literal: list[Write] = []
+        self.computed: list[Write] = []
+        self.imports: list[str] = []
+        self.functions: list[tuple[Module, ast.AST]] = []
+        self.unpredictable = False
+        self._finder = finder
+        self._seen: set[Module] = set()
+        self._writing_functions: set[str] = set()
+
+    def run(self, module: Module, with_guard: bool = False, certain: bool = True) -> None:
+        if module in self._seen:
+            return
+        self._seen.add(module)
+        for node in module.tree.body:
+            if not (isinstance(node, ast.If) and is_main_guard(node)):
+                self._statement(module, node, certain)
+            elif with_guard:
+                for inner in node.body:
+                    self._statement(module, inner, certain)
+
+    def _statement(self, module: Module, node: ast.stmt, certain: bool) -> None:
+        if isinstance(node, Function | ast.ClassDef):
+            self.functions.append((module, node))
+            if any(writes_of(module, part) or self._calls_writer(part) for part in ast.walk(node)):
+                self._writing_functions.add(node.name)
+        elif module.imports(node):
+            self._import(module, node, certain)
+        elif certain and isinstance(node, ast.Assign | ast.AugAssign | ast.Expr | ast.Delete):
+            outermost = node.value if isinstance(node, ast.Expr) else node
+            for part in ast.walk(node):
+                self._effects(module, part, certain=part is outermost)
+        else:
+            self.note_writes(module, node)
+            self.note_imports(module, node)
+
+    def _calls_writer(self, node: ast.AST) -> bool:
+        called = node.func if isinstance(node, ast.Call) else None
+        return getattr(called, "id", getattr(called, "attr", None)) in self._writing_functions
+
+    def _effects(self, module: Module, node: ast.AST, certain: bool) -> None:
+        for write in writes_of(module, node):
+            known = (
+                write.name and "=" not in write.name and (write.value is not None or write.removes)
+            )
+            # A variable written twice has two values in turn, and the plan can hold only one.
+            repeated = any(write.name == each.name for each in (*self.literal, *self.computed))
+            if certain and known:
+                self.literal.append(write)
+            else:
+                self.computed.append(write)
+            self.unpredictable |= not (certain and known) or (repeated and bool(self.imports))
+        self.unpredictable |= self._calls_writer(node)
+
+    def note_writes(self, module: Module, block: ast.AST) -> None:
+        for node in ast.walk(block):
+            self._effects(module, node, certain=False)
+
+    def note_imports(self, module: Module, block: ast.AST) -> None:
+        if not (isinstance(block, ast.If) and "TYPE_CHECKING" in module.dotted(block.test)):
+            for node in ast.walk(block):
+                self._import(module, node, certain=False)
+
+    def _import(self, module: Module, node: ast.AST, certain: bool) -> None:
+        for imported, member in module.imports(node):
+            kind = self._finder.kind(imported)
+            for own in self._finder.own_modules(imported, member):
+                self.run(own, certain=certain)
+            # It may be the user's code on a path added at run time, and that may set variables.
+            self.unpredictable |= kind == "missing" and certain
+            wanted = certain or imported.partition(".")[0] in _HARMLESS_LIBRARIES
+            if kind == "library" and wanted and not self.unpredictable:
+                self.imports.append(f"{imported}:{member}" if member else imported)

@@ -1,0 +1,89 @@
+"""The command-line door."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from tpulaunch import __version__
+from tpulaunch.cli.command import Command, HelpWanted
+from tpulaunch.errors import LaunchError, did_you_mean
+
+REFUSED = 2
+
+# Each command's module and summary. A module is imported only when its command runs.
+COMMANDS = {
+    "run": ("run", "run a script on every chip"),
+    "info": ("machine", "describe this machine's TPU"),
+    "env": ("machine", "print the environment's repairs, for eval in a shell"),
+    "ps": ("runs", "list runs"),
+    "logs": ("runs", "print a run's output"),
+    "stop": ("runs", "stop a run"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    _fill_closed_streams()
+    try:
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except LaunchError as error:
+        print(f"tpulaunch: error: {error}", file=sys.stderr)
+        return REFUSED
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Else Python complains as it exits.
+        return 141
+    return status
+
+
+def _fill_closed_streams() -> None:
+    """An init script may close them, and the next file opened would take their place."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+        setattr(sys, ("stdin", "stdout", "stderr")[fd], open(fd, "w" if fd else "r"))  # noqa: SIM115
+    os.close(fd)
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="surrogateescape")
+
+
+def _dispatch(words: list[str]) -> int:
+    if words[:1] == ["help"]:
+        words = [*words[1:2], "--help"]
+    if not words or words[0] in ("-h", "--help"):
+        print(_overview())
+        return 0
+    name, *rest = words
+    if name in ("--version", "-V"):
+        print(f"tpulaunch {__version__}")
+        return 0
+    if name not in COMMANDS:
+        if name.endswith(".py") or name.startswith("-"):
+            raise LaunchError(f"The command comes first, as in `tpulaunch run {name:.80} ...`.")
+        hint = did_you_mean(name, COMMANDS) or " `tpulaunch --help` lists them."
+        raise LaunchError(f"There is no command {name!r:.80}.{hint}")
+
+    module, summary = COMMANDS[name]
+    command: Command = importlib.import_module(f"{__name__}.{module}").COMMANDS[name]
+    try:
+        options, operands = command.parse(name, rest)
+    except HelpWanted:
+        print(command.help(name, summary))
+        return 0
+    return command.action(options, operands)
+
+
+def _overview() -> str:
+    lines = [f"  {name:16}{summary}" for name, (_, summary) in COMMANDS.items()]
+    return "\n".join(
+        [
+            "Usage: tpulaunch COMMAND [OPTIONS]",
+            "",
+            *lines,
+            "",
+            "`tpulaunch COMMAND --help` says more.",
+        ]
+    )

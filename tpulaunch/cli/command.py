@@ -1,0 +1,103 @@
+"""Read a command line through Fire, without letting Fire change a value or see the script's.
+
+Fire evaluates values (`1.10` becomes 1.1), takes flags from anywhere, and calls its function
+before it has checked the rest. So the line is cut at TARGET first, every value is handed over
+as a quoted literal, and the function that Fire calls only builds the options.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tpulaunch.errors import LaunchError, did_you_mean
+from tpulaunch.options import build, flag, read_variables
+
+_SHORT = {"-f": "--follow", "-q": "--quiet", "-e": "--env"}
+# Flags that people bring from other launchers.
+_FOREIGN = {
+    "num_cores": "tpulaunch counts the chips itself",
+    "num_processes": "tpulaunch counts the chips itself",
+    "nproc_per_node": "tpulaunch counts the chips itself",
+    "main_training_function": "write script.py:function, or nothing",
+    "config_file": "it is --accelerate-config here",
+}
+
+
+class HelpWanted(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Command:
+    options: type
+    action: Callable[[Any, list[str]], int]
+    operands: str = ""  # As the usage line shows them.
+    most_operands: int | None = 0  # None: the first one ends the options, as TARGET does.
+    notes: str = ""
+
+    def parse(self, name: str, words: Sequence[str]) -> tuple[Any, list[str]]:
+        values, operands = self._cut(name, list(words))
+        if self.most_operands is not None and len(operands) > self.most_operands:
+            usage = f"tpulaunch {name} [OPTIONS] {self.operands}".strip()
+            raise LaunchError(f"Unexpected {operands[self.most_operands]!r:.80}. Usage: {usage}")
+        if not values:
+            return self.options(), operands  # Importing Fire would double the start-up time.
+        import fire
+
+        options = fire.Fire(
+            lambda **given: build(self.options, given),
+            command=[f"--{key}={value!r}" for key, value in values.items()],
+            serialize=lambda _: None,
+        )
+        return options, operands
+
+    def _cut(self, name: str, words: list[str]) -> tuple[dict[str, Any], list[str]]:
+        fields = {field.name: field.metadata for field in dataclasses.fields(self.options)}
+        ends_at_target = self.most_operands is None
+        values: dict[str, Any] = {}
+        operands: list[str] = []
+        while words:
+            word = words.pop(0)
+            if word == "--":
+                return values, operands + words
+            if word in ("-h", "--help"):
+                raise HelpWanted
+            if word == "-" or not word.startswith("-") or (ends_at_target and word[:2] == "-m"):
+                if ends_at_target:
+                    return values, [word, *words]
+                operands.append(word)
+                continue
+
+            spelling, equals, value = word.partition("=")
+            key = _SHORT.get(spelling, spelling).removeprefix("--").replace("-", "_")
+            if key not in fields:
+                raise LaunchError(self._unknown(name, spelling, key, list(fields)))
+            if not equals and fields[key]["value"]:
+                if not words or words[0].startswith("--"):
+                    raise LaunchError(f"{spelling} needs a value: {fields[key]['about']}.")
+                value = words.pop(0)
+            elif not equals:
+                value = "true"
+            repeats = fields[key]["read"] is read_variables or fields[key].get("repeats")
+            values[key] = [*values.get(key, []), value] if repeats else value
+        return values, operands
+
+    def _unknown(self, name: str, spelling: str, key: str, known: list[str]) -> str:
+        message = f"`tpulaunch {name}` has no option {spelling:.80}"
+        if key in _FOREIGN and self.most_operands is None:
+            return f"{message}: {_FOREIGN[key]}."
+        hint = did_you_mean(flag(key), map(flag, known))
+        if not hint and self.most_operands is None:
+            hint = " The script's own options go after its name."
+        return f"{message}.{hint or f' `tpulaunch {name} --help` lists them.'}"
+
+    def help(self, name: str, summary: str) -> str:
+        lines = [f"Usage: tpulaunch {name} [OPTIONS] {self.operands}".rstrip(), ""]
+        lines += [f"{summary[0].upper()}{summary[1:]}.", *filter(None, [self.notes]), ""]
+        for field in dataclasses.fields(self.options):
+            spelled = f"{flag(field.name)} {field.metadata['value']}"
+            lines.append(f"  {spelled:28}{field.metadata['about']}")
+        return "\n".join(lines).rstrip()

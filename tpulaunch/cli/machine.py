@@ -1,0 +1,51 @@
+"""`tpulaunch info` and `tpulaunch env`."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import sys
+from dataclasses import dataclass
+
+from tpulaunch.cli.command import Command
+from tpulaunch.host import observe
+from tpulaunch.options import Options, RepairOptions, switch
+
+
+@dataclass(frozen=True)
+class InfoOptions:
+    json: bool = switch("print JSON")
+
+
+def info(options: InfoOptions, _: list[str]) -> int:
+    host = observe(dict(os.environ))
+    print(json.dumps(host.to_dict(), indent=2) if options.json else host)
+    return 0
+
+
+def env(options: RepairOptions, _: list[str]) -> int:
+    from tpulaunch.plan import plan_repairs
+
+    environ = dict(os.environ)
+    host = observe({**environ, **options.env})
+    changes, notices = plan_repairs(host, Options(**vars(options)), environ)
+    if options.json:
+        print(json.dumps({"env": [change.to_dict() for change in changes]}, indent=2))
+    for line in notices if options.json else (*changes, *notices):
+        print(f"tpulaunch: {line}", file=sys.stderr)
+    for change in () if options.json else changes:
+        name = shlex.quote(change.name)
+        if change.new is None:
+            print(f"unset {name}")
+        elif change.new != change.old:
+            print(f"export {name}={shlex.quote(change.new)}")
+    return 0
+
+
+COMMANDS = {
+    "info": Command(InfoOptions, info),
+    "env": Command(
+        RepairOptions, env, notes='Use it as eval "$(tpulaunch env)". The default engine is xmp.'
+    ),
+}

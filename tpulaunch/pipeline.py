@@ -1,0 +1,38 @@
+"""The path that every door takes: observe, plan, check."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from tpulaunch.errors import LaunchError
+from tpulaunch.host import Host, observe
+from tpulaunch.options import Options
+from tpulaunch.plan import Plan, make_plan
+from tpulaunch.ranges import count, name_all
+from tpulaunch.script import Script
+from tpulaunch.supervise.storage import cache_folder
+
+
+def working_folder() -> Path:
+    try:
+        return Path.cwd()
+    except OSError:
+        raise LaunchError("The working folder no longer exists. cd to one that does.") from None
+
+
+def prepare(script: Script, options: Options, environ: Mapping[str, str]) -> tuple[Host, Plan]:
+    if options.accelerate_config and not os.path.isfile(options.accelerate_config):
+        raise LaunchError(
+            f"--accelerate-config {options.accelerate_config}: no such file. "
+            "`accelerate config` writes one."
+        )
+    host = observe({**environ, **options.env})
+    plan = make_plan(host, script, options, environ, cache_folder(environ))
+    if options.ranks and min(options.ranks) >= plan.job.ranks * host.hosts:
+        raise LaunchError(
+            f"--ranks names {name_all('rank', options.ranks)}, but the job has "
+            f"{count(plan.job.ranks, 'rank')}, counted from 0."
+        )
+    return host, plan

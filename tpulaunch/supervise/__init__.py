@@ -1,0 +1,1 @@
+"""Start a planned job, carry its output, stop it as one, and keep a record of it."""

@@ -1,0 +1,222 @@
+"""One start of the job: watch it until it ends, fails, hangs or is told to stop."""
+
+from __future__ import annotations
+
+import math
+import os
+import queue
+import signal
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from tpulaunch.job import Job
+from tpulaunch.supervise import memory
+from tpulaunch.supervise.console import Console
+from tpulaunch.supervise.outcome import HUNG, Outcome, describe_death, signal_name
+from tpulaunch.supervise.output import Outputs
+from tpulaunch.supervise.roster import Incident, Process, Roster
+from tpulaunch.supervise.stopping import StopRequests
+from tpulaunch.supervise.tree import Tree
+from tpulaunch.worker.channel import Message
+
+_TICK = 0.05
+
+
+@dataclass(frozen=True)
+class Timing:
+    """All in seconds."""
+
+    grace: float = 30.0
+    hang_timeout: float = 0.0
+    long_silence: float = 300.0
+    startup_silence: float = 120.0  # Imports and the runtime's start print nothing.
+    # After a failure: how long to listen for others like it, at least and at most.
+    settle: float = 0.4
+    longest_settle: float = 1.0
+    # The others are probably stuck in a collective, so they do not get the full grace.
+    grace_after_failure: float = 1.0
+    lone_exit: float = 10.0  # A job's only process may run its exit handlers.
+
+
+class Attempt:
+    def __init__(
+        self,
+        job: Job,
+        environ: Mapping[str, str],
+        timing: Timing,
+        console: Console,
+        outputs: Outputs,
+        stop: StopRequests,
+    ) -> None:
+        self._job, self._timing, self._console = job, timing, console
+        self._outputs, self._stop = outputs, stop
+        self._oom_kills = memory.oom_kills()
+        self._tree = Tree(job, environ, stop.inbox, console.screen.interactive)
+        self._roster = Roster(job, outputs, self._tree.streams)
+        self._incidents: list[Incident] = []
+        self._active_at = time.monotonic()
+        self._terminate_at = math.inf
+        self._kill_at = math.inf  # Finite once the job has been told to stop.
+        self._interrupted = False
+        self._mentioned_silence = False
+        self._driver_gave_up = False
+        self._importing = ""
+
+    def run(self) -> Outcome:
+        try:
+            while not self._is_over():
+                self._step()
+        finally:
+            self._tree.end()
+            self._collect_late_streams()
+            self._outputs.drain(hurry=lambda: self._stop.signal is not None)
+        failures = [incident.to_failure() for incident in self._incidents]
+        self._outputs.close()
+        if self._interrupted:
+            return Outcome("interrupted", 128 + (self._stop.signal or 0))
+        return Outcome.of(failures)
+
+    @property
+    def _stopping(self) -> bool:
+        return self._kill_at < math.inf
+
+    def _is_over(self) -> bool:
+        if time.monotonic() >= self._kill_at:
+            return True
+        driver = self._roster.driver
+        winding_down = self._stopping or self._incidents or (driver and not driver.alive)
+        return bool(winding_down) and not self._roster.working() and self._stop.inbox.empty()
+
+    def _step(self) -> None:
+        try:
+            message = self._stop.inbox.get(timeout=_TICK)
+        except queue.Empty:
+            self._check_quietly()
+        else:
+            self._active_at = time.monotonic()
+            self._handlers()[message["event"]](message)
+        if time.monotonic() >= self._terminate_at and not self._stopping:
+            self._signal_all(signal.SIGTERM, self._grace_after_failure())
+
+    def _handlers(self) -> Mapping[str, Callable[[Message], None]]:
+        return {
+            "forked": self._on_fork,
+            "process": self._roster.on_process,
+            "rank": self._roster.on_rank,
+            "importing": self._on_importing,
+            "notice": lambda message: self._console.say(f"note: {message['text']}"),
+            "failed": self._on_failure,
+            "exited": self._on_exit,
+            "abandoned": self._on_abandoned,
+            "nursery-exited": lambda message: self._on_launcher_death(message["code"]),
+            "stop": self._on_stop,
+        }
+
+    def _on_fork(self, message: Message) -> None:
+        self._importing = ""
+        self._roster.on_fork(message)
+        if self._stopping:  # It has done nothing worth saving.
+            self._roster.processes[message["pid"]].send(signal.SIGKILL)
+
+    def _on_importing(self, message: Message) -> None:
+        self._importing = f" while importing {message['module']}"
+
+    def _on_abandoned(self, _: Message) -> None:
+        self._driver_gave_up = True
+
+    def _on_failure(self, message: Message) -> None:
+        errors, status = tuple(message["errors"]), message["status"]
+        what = f"raised {errors[0]}" if errors else f"exited with status {status}"
+        process, rank = self._roster.processes[message["pid"]], message["rank"]
+        rank = rank if rank in process.ranks else None
+        self._note(
+            Incident(process, rank, message["time"], status, what, message["traceback"], errors)
+        )
+
+    def _on_exit(self, message: Message) -> None:
+        if not (process := self._roster.processes.get(message["child"])):
+            return
+        process.alive = False
+        if message["code"] and not process.has_failed:
+            status, what = describe_death(message["code"], memory.oom_kills() > self._oom_kills)
+            ranks: list[int | None] = [*sorted(process.ranks)]
+            for rank in ranks or [None]:
+                self._note(Incident(process, rank, message["time"], status, what))
+
+    def _on_launcher_death(self, code: int) -> None:
+        status, what = describe_death(code, memory.oom_kills() > self._oom_kills)
+        self._incidents[:] = [each for each in self._incidents if each.errors]
+        self._note(Incident(self._roster.launcher, None, 0, status or 1, what + self._importing))
+        self._kill_at = 0
+
+    def _note(self, incident: Incident) -> None:
+        incident.process.has_failed = True
+        if self._stopping or (incident.process.is_driver and self._driver_gave_up):
+            return
+        self._incidents.append(incident)
+        now, first = time.monotonic(), min(each.time for each in self._incidents)
+        self._terminate_at = min(now + self._timing.settle, first + self._timing.longest_settle)
+
+    def _on_stop(self, message: Message) -> None:
+        if self._stopping:
+            if message["insistent"]:
+                self._kill_at = 0
+            return
+        self._interrupted = not self._incidents
+        grace = self._timing.grace if self._interrupted else self._grace_after_failure()
+        self._signal_all(message["signal"], grace)
+        hint = "; Ctrl-C again ends it now" if message["signal"] == signal.SIGINT else ""
+        name = signal_name(message["signal"])
+        self._console.mention(f"{name}: the job has {grace:g} s to stop{hint}")
+
+    def _grace_after_failure(self) -> float:
+        timing = self._timing
+        alone = len(self._roster.processes) == 1 and self._incidents[0].status != HUNG
+        return min(timing.grace, timing.lone_exit if alone else timing.grace_after_failure)
+
+    def _signal_all(self, number: int, grace: float) -> None:
+        self._kill_at = time.monotonic() + grace
+        for process in self._roster.working():
+            # One that has failed is already leaving, unless another rank shares it.
+            if not process.has_failed or len(process.ranks) > 1:
+                process.send(number)
+
+    def _check_quietly(self) -> None:
+        self._stop.poll()
+        if (code := self._tree.exit_code()) is not None:
+            self._on_launcher_death(code)
+        driver = self._roster.driver
+        if self._stopping or (driver and not driver.alive):
+            self._roster.forget_vanished()
+        elif not self._incidents:
+            self._active_at = max(self._active_at, self._outputs.heard_at)
+            self._check_silence(time.monotonic() - self._active_at)
+
+    def _check_silence(self, silence: float) -> None:
+        limit = self._timing.hang_timeout
+        if limit and not self._roster.has_ranks() and not self._job.spawns_itself:
+            limit = max(limit, self._timing.startup_silence)
+        if limit and silence >= limit:
+            what = f"hung{self._importing}: no output for {limit:g} s (--hang-timeout)"
+            job = Process(0, "the job", self._roster.launcher.source)
+            self._note(Incident(job, None, 0, HUNG, what, self._roster.dump_stacks()))
+        elif silence >= self._timing.long_silence and not self._mentioned_silence:
+            self._mentioned_silence = True
+            self._console.say(
+                f"note: no output for {silence:.0f} s. XLA may be compiling; if the job is stuck, "
+                "--hang-timeout SECONDS shows where each rank is."
+            )
+
+    def _collect_late_streams(self) -> None:
+        """Empty the inbox, so that no output is lost and nothing reaches the next attempt."""
+        self._kill_at = 0
+        while not self._stop.inbox.empty():
+            message = self._stop.inbox.get()
+            if message["event"] == "forked":
+                self._roster.on_fork(message)
+            elif message["event"] in ("process", "rank"):
+                self._handlers()[message["event"]](message)
+            else:
+                for fd in message.get("fds", ()):
+                    os.close(fd)

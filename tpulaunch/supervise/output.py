@@ -1,0 +1,120 @@
+"""Carry each stream of the job to its log and, if it is shown, to the console."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tpulaunch.supervise.console import Console, Writer
+from tpulaunch.supervise.logfile import LogFile
+
+_TAIL_BYTES = 1 << 16
+_DRAIN_PATIENCE = 1.0
+
+
+class Pump(threading.Thread):
+    """Reads one stream to its end, and remembers how it ended."""
+
+    def __init__(self, fd: int, log: LogFile, writer: Writer | None) -> None:
+        super().__init__(daemon=True)
+        self._fd, self._log, self._writer = fd, log, writer
+        self._heard_at, self._delivering = 0.0, False
+        self.tail = b""
+        self.start()
+
+    @property
+    def heard_at(self) -> float:
+        # A job that waits for a slow reader is not silent.
+        return time.monotonic() if self._delivering else self._heard_at
+
+    def run(self) -> None:
+        held = b""
+        while data := self._read():
+            self._delivering = True
+            self.tail = (self.tail + data)[-_TAIL_BYTES:]
+            held = self._log_whole_lines(held + data)
+            if self._writer:
+                self._writer.write(data)
+            self._heard_at, self._delivering = time.monotonic(), False
+        self._delivering = True
+        self._log.write(held)
+        if self._writer:
+            self._writer.close()
+        self._delivering = False
+        os.close(self._fd)
+
+    def _log_whole_lines(self, data: bytes) -> bytes:
+        """A rank's two streams share a log. Returns the unfinished line, unless it is long."""
+        cut = data.rfind(b"\n") + 1
+        if len(data) - cut > _TAIL_BYTES or b"\r" in data[cut:]:
+            cut = len(data)
+        self._log.write(data[:cut])
+        return data[cut:]
+
+    def _read(self) -> bytes:
+        try:
+            return os.read(self._fd, 1 << 16)
+        except OSError:  # How a pseudo-terminal says that it has ended.
+            return b""
+
+
+class Source:
+    """A rank, or another of the job's processes: its log and its streams."""
+
+    def __init__(self, log: LogFile, pumps: list[Pump], shown: bool) -> None:
+        self.log, self.pumps, self.shown = log, pumps, shown
+
+    def last_words(self, lines: int = 15) -> str:
+        """The end of its standard error, or of its output if that is all there is."""
+        tail = next((pump.tail for pump in reversed(self.pumps) if pump.tail.strip()), b"")
+        text = tail.decode(errors="replace").replace("\r\n", "\n").rstrip()
+        return "\n".join(line.rpartition("\r")[2][-500:] for line in text.split("\n")[-lines:])
+
+
+class Outputs:
+    """All the streams of one attempt."""
+
+    def __init__(
+        self, console: Console, folder: Path | None, open_log: Callable[[Path | None], LogFile]
+    ) -> None:
+        self._console, self._folder, self._open_log = console, folder, open_log
+        self._logs: dict[str, LogFile] = {}
+        self._pumps: list[Pump] = []
+
+    def add(self, name: str, fds: Sequence[int], shown: bool, prefix: str = "") -> Source:
+        """`fds` holds stdout, then stderr unless the two are one."""
+        if name not in self._logs:
+            self._logs[name] = self._open_log(self._folder and self._folder / f"{name}.log")
+        log = self._logs[name]
+        pumps = [
+            Pump(fd, log, self._console.writer(bool(position), prefix) if shown else None)
+            for position, fd in enumerate(fds)
+        ]
+        self._pumps += pumps
+        return Source(log, pumps, shown)
+
+    def capture(self, fd: int) -> Pump:
+        """Keep the end of a stream that is not output, such as stack dumps."""
+        return Pump(fd, LogFile(None), None)
+
+    @property
+    def heard_at(self) -> float:
+        self._pumps = [pump for pump in self._pumps if pump.is_alive()]
+        return max((pump.heard_at for pump in self._pumps), default=0.0)
+
+    def drain(self, hurry: Callable[[], bool]) -> None:
+        """Wait for the last bytes, but not for a pipe that some unkillable process keeps open."""
+        began = time.monotonic()
+        for pump in self._pumps:
+            while pump.is_alive():
+                pump.join(0.05)
+                since = began if hurry() else max(began, pump.heard_at)
+                if time.monotonic() - since > _DRAIN_PATIENCE:
+                    break
+
+    def close(self) -> None:
+        for log in self._logs.values():
+            log.close()

@@ -1,0 +1,156 @@
+"""Who is in the job: its processes and ranks, as their messages describe them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import time
+from dataclasses import dataclass, field
+
+from tpulaunch.job import Job
+from tpulaunch.supervise import stacks
+from tpulaunch.supervise.outcome import Failure
+from tpulaunch.supervise.output import Outputs, Pump, Source
+from tpulaunch.worker.channel import Message
+from tpulaunch.worker.processes import DUMP_SIGNAL
+
+_DUMP_PATIENCE = 2.0
+
+
+@dataclass
+class Rank:
+    thread: int
+    source: Source
+
+
+@dataclass
+class Process:
+    pid: int
+    name: str
+    source: Source  # Its output until it becomes a rank.
+    is_driver: bool = False
+    alive: bool = True
+    has_failed: bool = False
+    dumps: Pump | None = None
+    ranks: dict[int, Rank] = field(default_factory=dict)
+
+    def send(self, number: int) -> bool:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(self.pid, number)
+            return True
+        return False
+
+    def stacks(self) -> dict[int, stacks.Stack]:
+        return stacks.parse(self.dumps.tail.decode(errors="replace")) if self.dumps else {}
+
+
+@dataclass(frozen=True)
+class Incident:
+    """A failure as first heard of. Its output may still be on the way."""
+
+    process: Process
+    rank: int | None
+    time: float
+    status: int
+    what: str
+    traceback: str = ""
+    errors: tuple[str, ...] = ()
+
+    def to_failure(self) -> Failure:
+        process = self.process
+        source = process.source if self.rank is None else process.ranks[self.rank].source
+        traceback = self.traceback
+        if self.status > 128 and not traceback:
+            if process.dumps:
+                process.dumps.join(1.0)
+            if crashed_in := process.stacks().get(0):
+                traceback = (
+                    f"Its Python stack (most recent call last):\n{stacks.render(crashed_in)}"
+                )
+        last_words = source.last_words()
+        who = process.name if self.rank is None else f"rank {self.rank}"
+        source.log.write(f"{traceback.rstrip()}\n".lstrip().encode(errors="backslashreplace"))
+        source.log.write(f"tpulaunch: {who} {self.what}\n".encode())
+        return Failure(
+            who=who,
+            rank=self.rank,
+            host=socket.gethostname(),
+            time=self.time,
+            status=self.status,
+            what=self.what,
+            traceback=traceback,
+            last_words=last_words,
+            shown=source.shown,
+            log=str(source.log.path) if source.log.path else None,
+            errors=self.errors,
+        )
+
+
+class Roster:
+    def __init__(self, job: Job, outputs: Outputs, launcher_streams: list[int]) -> None:
+        self._job, self._outputs = job, outputs
+        self._prefixed = job.shown_ranks != [0] and job.ranks > 1
+        self.launcher = Process(0, "the launcher", outputs.add("launcher", launcher_streams, True))
+        self.driver: Process | None = None
+        self.processes: dict[int, Process] = {}
+
+    def on_fork(self, message: Message) -> None:
+        process = Process(message["pid"], "a process", self.launcher.source, message["driver"])
+        self.processes[process.pid] = process
+        if process.is_driver:
+            self.driver = process
+
+    def on_process(self, message: Message) -> None:
+        process, index = self.processes[message["pid"]], message["index"]
+        dumps, *streams = message["fds"]
+        process.dumps = self._outputs.capture(dumps)
+        if index is None:
+            process.name = self._job.engine if self._job.replicates else "the script"
+            process.source = self._outputs.add("main", streams, True)
+        else:
+            # Its rank is the runtime's to say, once that has started.
+            process.name = f"process {index}"
+            shown = self._job.shown_ranks is None or index == 0
+            prefix = f"[{process.name}] " if self._prefixed else ""
+            process.source = self._outputs.add(f"startup-{index}", streams, shown, prefix)
+
+    def on_rank(self, message: Message) -> None:
+        rank, shown_ranks = message["rank"], self._job.shown_ranks
+        shown = shown_ranks is None or rank in shown_ranks
+        prefix = f"[rank {rank}] " if self._prefixed else ""
+        source = self._outputs.add(f"rank-{rank}", message["fds"], shown, prefix)
+        self.processes[message["pid"]].ranks[rank] = Rank(message["thread"], source)
+
+    def working(self) -> list[Process]:
+        """The live processes that run the user's code."""
+        live = (process for process in self.processes.values() if process.alive)
+        return [process for process in live if not (process.is_driver and self._job.replicates)]
+
+    def has_ranks(self) -> bool:
+        return any(process.ranks for process in self.processes.values())
+
+    def forget_vanished(self) -> None:
+        """A process that its own parent reaped, as XRT's are, ends without a message."""
+        for process in self.working():
+            process.alive = process.send(0)
+
+    def dump_stacks(self) -> str:
+        asked = [each for each in self.processes.values() if each.alive and each.dumps]
+        for process in asked:
+            process.send(DUMP_SIGNAL)
+        deadline = time.monotonic() + _DUMP_PATIENCE
+        while time.monotonic() < deadline and not all(each.stacks() for each in asked):
+            time.sleep(0.05)
+        time.sleep(0.1)  # A dump is written line by line.
+
+        running, others, known = {}, {}, set[int]()
+        for process in self.processes.values():
+            dumped = process.stacks() if process in asked else {}
+            known.update(process.ranks)
+            for number, rank in process.ranks.items():
+                if process in asked and (rank.thread in dumped or not dumped):
+                    running[number] = dumped.get(rank.thread, ())
+            if dumped and not process.ranks and not (process.is_driver and len(asked) > 1):
+                others[process.name] = list(dumped.values())[-1]  # The main thread comes last.
+        return stacks.compare(running, others, known - running.keys())

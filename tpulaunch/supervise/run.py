@@ -1,0 +1,157 @@
+"""A run from start to end: its record, its attempts, and what the user is told."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import platform
+import socket
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from tpulaunch import __version__
+from tpulaunch.options import Options
+from tpulaunch.plan import Plan
+from tpulaunch.redact import Redactor, redact_args
+from tpulaunch.supervise import outcome as outcomes
+from tpulaunch.supervise import records, storage
+from tpulaunch.supervise.attempt import Attempt, Timing
+from tpulaunch.supervise.console import Console, Screen
+from tpulaunch.supervise.logfile import LogFile
+from tpulaunch.supervise.outcome import Outcome
+from tpulaunch.supervise.output import Outputs
+from tpulaunch.supervise.stopping import StopRequests
+
+_LONGEST_BACK_OFF = 60.0
+_HEALTHY_AFTER = 600.0  # An attempt that lasts this long resets the back-off.
+
+
+class Run:
+    """Opens the record at once, so that a run has its id before it is sent to the background."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        options: Options,
+        frameworks: Mapping[str, str],
+        environ: Mapping[str, str],
+    ) -> None:
+        self._plan, self._options, self._environ = plan, options, environ
+        self._redactor = Redactor({**environ, **plan.environ}, plan.job.args)
+        self._writer: records.RecordWriter | None = None
+        self._log_trouble = False
+        self.unrecorded = ""  # Why there is no record.
+        fields = {
+            "command": [plan.job.target.argv0, *redact_args(plan.job.args)],
+            "cwd": os.getcwd(),
+            "host": socket.gethostname(),
+            "versions": {
+                "tpulaunch": __version__,
+                "python": platform.python_version(),
+                **frameworks,
+            },
+            "plan": plan.to_dict(),
+        }
+        runs = storage.runs_folder(environ)
+        try:
+            self._writer = records.RecordWriter(runs, self._redactor.data(fields))
+        except OSError as error:
+            self.unrecorded = (
+                f"Cannot keep a record in {runs}: {error.strerror}. "
+                "Set TPULAUNCH_HOME to a folder that can be written."
+            )
+
+    @property
+    def record(self) -> records.Record | None:
+        return self._writer.record if self._writer else None
+
+    def execute(self, screen: Screen, timing: Timing | None = None) -> Outcome:
+        record, options = self.record, self._options
+        timing = timing or Timing(grace=options.grace, hang_timeout=options.hang_timeout)
+        stop = StopRequests(record.stop_was_asked if record else bool)
+        transcript = self._open_log(record.transcript if record else None)
+        self._console = Console(screen, transcript, options.quiet)
+        try:
+            with stop.listening():
+                self._update(pid=os.getpid())
+                self._announce()
+                outcome = self._attempts(timing, stop)
+                self._update(outcome={**outcome.to_dict(), "ended": records.timestamp()})
+                self._tidy()
+        finally:
+            self._console.close(patience=1.0 if stop.signal else None)
+            if self._writer:
+                self._writer.close()
+        return outcome
+
+    def _announce(self) -> None:
+        plan, console, hide = self._plan, self._console, self._redactor.text
+        console.mention(hide(plan.headline))
+        for change in plan.changes:
+            console.mention(hide(repr(change)))
+        for notice in plan.notices:
+            (console.say if notice.severity == "warning" else console.mention)(hide(str(notice)))
+        if self.unrecorded:
+            console.say(f"warning: {self.unrecorded}")
+
+    def _attempts(self, timing: Timing, stop: StopRequests) -> Outcome:
+        history, back_off, allowed = [], 1.0, self._options.max_restarts + 1
+        for number in range(1, allowed + 1):
+            started, began = records.timestamp(), time.monotonic()
+            outcome = self._attempt(number, timing, stop)
+            history.append({"started": started, "ended": records.timestamp(), **outcome.to_dict()})
+            self._update(attempts=history)
+            if outcome.state != "failed":
+                break
+            self._console.say(self._redactor.text(outcomes.report(outcome.failures)))
+            if number == allowed or stop.signal:
+                break
+            if reason := outcome.failures[0].incurable:
+                self._console.say(f"not restarting: {reason}")
+                break
+            if time.monotonic() - began > _HEALTHY_AFTER:
+                back_off = 1.0
+            self._console.say(f"restarting in {back_off:g} s (attempt {number + 1} of {allowed})")
+            stop.sleep(back_off)
+            back_off = min(2 * back_off, _LONGEST_BACK_OFF)
+            if stop.signal:
+                outcome = Outcome("interrupted", 128 + stop.signal)
+                break
+        if outcome.state == "interrupted":
+            self._console.say(f"interrupted by {outcomes.signal_name(outcome.status - 128)}")
+        return outcome
+
+    def _attempt(self, number: int, timing: Timing, stop: StopRequests) -> Outcome:
+        screen, record, ranks = self._console.screen, self.record, self._options.ranks
+        job = dataclasses.replace(
+            self._plan.job,
+            shown_ranks=None if ranks is None else list(ranks),
+            terminal_size=screen.terminal_size and list(screen.terminal_size),
+            merge_streams=screen.stderr is None,
+        )
+        environ = {**self._plan.environ, "TPULAUNCH_ATTEMPT": str(number)}
+        if record:
+            environ["TPULAUNCH_RUN_ID"] = record.id
+        outputs = Outputs(self._console, record.logs_of(number) if record else None, self._open_log)
+        return Attempt(job, environ, timing, self._console, outputs, stop).run()
+
+    def _open_log(self, path: Path | None) -> LogFile:
+        def complain(error: OSError) -> None:
+            if not self._log_trouble:
+                self._log_trouble = True
+                self._console.say(
+                    f"warning: logs are being lost ({error.strerror}); the job goes on"
+                )
+
+        return LogFile(path, self._redactor.secrets, complain)
+
+    def _update(self, **fields: object) -> None:
+        if self._writer:
+            self._writer.update(**self._redactor.data(fields))
+
+    def _tidy(self) -> None:
+        records.prune(storage.runs_folder(self._environ))
+        cache = storage.cache_folder(self._environ)
+        if cache and any(str(cache) in (change.new or "") for change in self._plan.changes):
+            storage.prune_cache(cache)

@@ -1,0 +1,51 @@
+"""Requests to stop a run: a signal to this process, or `tpulaunch stop`."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from tpulaunch.supervise.tree import Inbox
+from tpulaunch.worker.processes import STOP_SIGNALS
+
+
+class StopRequests:
+    def __init__(self, was_asked: Callable[[], bool] = bool) -> None:
+        self.inbox = Inbox()
+        self.signal: int | None = None  # The first one.
+        self._was_asked = was_asked
+
+    def request(self, number: int) -> None:
+        """Safe to call from a signal handler."""
+        # Only Ctrl-C cuts the grace short: init systems and shells send the others twice.
+        insistent = self.signal is not None and number == signal.SIGINT
+        self.signal = self.signal or number
+        self.inbox.put({"event": "stop", "signal": number, "insistent": insistent})
+
+    def poll(self) -> None:
+        if self.signal is None and self._was_asked():
+            self.request(signal.SIGTERM)
+
+    def sleep(self, seconds: float) -> None:
+        """Ends early on a request."""
+        deadline = time.monotonic() + seconds
+        while self.signal is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+            self.poll()
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        previous = {}
+        if threading.current_thread() is threading.main_thread():
+            for number in STOP_SIGNALS:
+                under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+                if not under_nohup:
+                    previous[number] = signal.signal(number, lambda n, _: self.request(n))
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)

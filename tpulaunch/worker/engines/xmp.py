@@ -1,0 +1,114 @@
+"""torch_xla's `xmp.spawn`, under supervision.
+
+torch_xla still counts the chips, derives each process's variables and starts the runtime. Only
+its two executors are replaced, because they hide failures: the process pool waits for every rank
+before it reports one, and the thread pool keeps the script off the main thread.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tpulaunch.job import Job
+from tpulaunch.worker import pool, preload, script, threads
+from tpulaunch.worker.context import current
+from tpulaunch.worker.rank import attach_process, running_rank
+
+
+def drive(job: Job) -> None:
+    import torch_xla.distributed.xla_multiprocessing as xmp
+
+    if job.runtime == "xrt":
+        xmp.spawn(run_xrt_rank, nprocs=job.processes, start_method="fork")
+    else:
+        xmp.spawn(script.run)
+
+
+def run_xrt_rank(index: int) -> None:
+    """XRT has no executors to replace, so each of its processes announces itself."""
+    context = current()
+    if context.job.processes > 1:
+        context.channel.send("forked", driver=False)
+        attach_process(index)
+    with running_rank(index):
+        script.run(index)
+
+
+def supervise(pjrt: Any) -> None:
+    futures = types.SimpleNamespace(ProcessPoolExecutor=_Processes, ThreadPoolExecutor=_Threads)
+    pjrt.concurrent = types.SimpleNamespace(futures=futures)
+    spawn = pjrt.spawn
+
+    @functools.wraps(spawn)
+    def spawn_on_every_chip(
+        fn: Any, nprocs: int | None = None, start_method: str = "spawn", args: Any = ()
+    ) -> Any:
+        job, state = current().job, threads.this_rank()
+        if state and job.replicates:  # --engine has already put this script on every device.
+            return fn(state.rank, *args)
+        if nprocs == 1 and not job.replicates:
+            return spawn(fn, nprocs, start_method, args)
+        if nprocs not in (None, job.ranks, job.processes) and not job.replicates:
+            text = f"nprocs={nprocs} ignored: torch_xla runs on one device or on all of them"
+            current().channel.send("notice", text=text)
+        return spawn(fn, None, start_method, args)
+
+    pjrt.spawn = spawn_on_every_chip
+
+
+class _Processes(contextlib.nullcontext["_Processes"]):
+    def __init__(self, max_workers: int, mp_context: Any) -> None:
+        super().__init__(self)
+        self._forks = mp_context.get_start_method() == "fork"
+
+    def map(self, function: Callable[[int], Any], indices: Iterable[int]) -> list[Any]:
+        tasks = [functools.partial(function, index) for index in indices]
+        if not tasks:
+            import torch_xla
+
+            raise RuntimeError(
+                f"torch_xla {torch_xla.__version__} does not know this TPU's chips. Upgrade it."
+            )
+        results = pool.run_forked(tasks) if self._forks else pool.run_fresh(tasks)
+        # torch_xla wants results by ordinal, even from a process that left by os._exit(0).
+        return [result or {-1 - index: None} for index, result in enumerate(results)]
+
+
+class _Threads(contextlib.nullcontext["_Threads"]):
+    """Runs the first device on the main thread, where signals and Ctrl-C arrive."""
+
+    def __init__(self, max_workers: int) -> None:
+        super().__init__(self)
+
+    def map(self, function: Callable[[str], Any], devices: list[str]) -> list[Any]:
+        from torch_xla import _XLAC
+
+        results = dict.fromkeys(devices)
+
+        def run(device: str) -> None:
+            with running_rank(_XLAC._xla_get_device_ordinal(device)) as state:
+                state.select_device = functools.partial(_XLAC._xla_set_default_device, device)
+                results[device] = function(device)
+
+        others = [threading.Thread(target=run, args=(device,)) for device in devices[1:]]
+        if others:
+            _prepare_for_threads()
+        for thread in others:
+            thread.start()
+        run(devices[0])
+        for thread in others:
+            thread.join()
+        return list(results.values())
+
+
+def _prepare_for_threads() -> None:
+    # Lazy packages, such as transformers, fail when two threads make their first import at once.
+    for entry in current().job.imports:
+        with contextlib.suppress(ImportError):
+            preload.import_one(entry)
+    threads.separate_signals()

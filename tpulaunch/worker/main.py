@@ -1,0 +1,60 @@
+"""Grow the job's process tree.
+
+Each step forks and returns only in the child. So every driver and rank ends by leaving `main`,
+and gets the whole of Python's shutdown: atexit handlers, joined threads, flushed files.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import pickle
+import sys
+
+from tpulaunch.job import Job
+from tpulaunch.worker import keeper, nursery, patches, preload, script
+from tpulaunch.worker.channel import Channel, read_all
+from tpulaunch.worker.context import Context, install
+from tpulaunch.worker.rank import attach_process, reporting, running_rank
+
+
+def main(job_fd: int, channel_fd: int, lifeline_fd: int) -> None:
+    job = Job.decode(read_all(job_fd))
+    os.close(job_fd)
+    channel = Channel.inherit(channel_fd)
+    may_preload = keeper.keep(channel, lifeline_fd, job.preload)
+
+    orders = nursery.Orders()
+    install(Context(job, channel, orders))
+    script.prepare_interpreter(job)
+    patches.install(job)
+    if may_preload:
+        preload.import_ahead(job.imports, channel)
+
+    order = nursery.serve(orders, channel)
+    if may_preload:
+        preload.forget_shared_randomness()
+    sys.exit(_drive(job) if order is None else _carry_out(order))
+
+
+def _drive(job: Job) -> int:
+    attach_process(index=None)
+    with reporting() as outcome:
+        if job.driver_is_rank:
+            with running_rank(0):
+                script.run(0)
+        elif job.spawns_itself:
+            script.run(0)
+        else:
+            importlib.import_module(f"tpulaunch.worker.engines.{job.engine}").drive(job)
+    if job.replicates:
+        os._exit(outcome.status)  # It ran none of the user's code, and torch is slow to unload.
+    return outcome.status
+
+
+def _carry_out(order: nursery.Order) -> int:
+    attach_process(order.index)
+    with reporting() as outcome:
+        task = pickle.loads(order.read_task())
+        order.write_result(pickle.dumps(task()))
+    return outcome.status

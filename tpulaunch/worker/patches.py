@@ -1,0 +1,95 @@
+"""Every change that tpulaunch makes to a framework's behaviour is listed here."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+from typing import Any
+
+from tpulaunch.job import Job
+from tpulaunch.worker.hooks import after_import
+
+
+def install(job: Job) -> None:
+    for name in ("torch_xla._internal.pjrt", "torch_xla.experimental.pjrt"):
+        after_import(name, _supervise_spawn)
+    after_import("jax._src.distributed", _skip_distributed_on_one_host)
+    if job.broadcast_weights:
+        after_import("accelerate.accelerator", _broadcast_prepared_models)
+    if job.threads > 1:
+        after_import("transformers.modeling_utils", _load_models_one_at_a_time)
+    if job.unfuse_optimizer:
+        after_import("transformers.training_args", _unfuse_optimizer)
+    if job.engine == "accelerate" and os.environ.get("USE_TORCH_XLA") == "0":
+        # accelerate before 0.28 knows no such variable. None makes the import fail.
+        sys.modules["torch_xla"] = None  # type: ignore[assignment]
+
+
+def _supervise_spawn(pjrt: Any) -> None:
+    from tpulaunch.worker.engines import xmp
+
+    if hasattr(pjrt, "_run_thread_per_device"):  # From 2.1 on, the older module is only an alias.
+        xmp.supervise(pjrt)
+
+
+def _skip_distributed_on_one_host(distributed: Any) -> None:
+    """On Kaggle, JAX would take `local` for a host name, and ask metadata that is not there."""
+    initialize = distributed.initialize
+
+    @functools.wraps(initialize)
+    def initialize_if_addressed(coordinator_address: Any = None, *args: Any, **kwargs: Any) -> None:
+        if coordinator_address or os.environ.get("JAX_COORDINATOR_ADDRESS"):
+            initialize(coordinator_address, *args, **kwargs)
+
+    distributed.initialize = initialize_if_addressed
+
+
+def _broadcast_prepared_models(module: Any) -> None:
+    """Two threads draw from one generator, so a seed does not give them the same weights."""
+    prepare_model = module.Accelerator.prepare_model
+
+    @functools.wraps(prepare_model)
+    def prepare_and_broadcast(accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        import torch_xla.core.xla_model as xm
+
+        # Only some ranks may evaluate, and a collective needs them all.
+        evaluating = kwargs.get("evaluation_mode") or any(args[1:2])
+        done = getattr(model, "_tpulaunch_broadcast", False)
+        prepared = prepare_model(accelerator, model, *args, **kwargs)
+        if evaluating or done:
+            return prepared
+        tensors = [*prepared.parameters(), *prepared.buffers()]
+        weights = [t for t in tensors if t.device.type == "xla" and t.is_floating_point()]
+        if weights:
+            xm.collective_broadcast(weights)
+            xm.mark_step()
+            model._tpulaunch_broadcast = True
+        return prepared
+
+    module.Accelerator.prepare_model = prepare_and_broadcast
+
+
+def _load_models_one_at_a_time(module: Any) -> None:
+    """from_pretrained swaps torch's initialisers for the whole process while it runs."""
+    load, lock = module.PreTrainedModel.from_pretrained.__func__, threading.RLock()
+
+    @functools.wraps(load)
+    def load_alone(cls: type, *args: Any, **kwargs: Any) -> Any:
+        with lock:
+            return load(cls, *args, **kwargs)
+
+    module.PreTrainedModel.from_pretrained = classmethod(load_alone)
+
+
+def _unfuse_optimizer(module: Any) -> None:
+    finish = module.TrainingArguments.__post_init__
+
+    @functools.wraps(finish)
+    def unfuse_then_finish(arguments: Any) -> None:
+        if arguments.optim == "adamw_torch_fused":
+            arguments.optim = "adamw_torch"
+        finish(arguments)
+
+    module.TrainingArguments.__post_init__ = unfuse_then_finish

@@ -1,0 +1,79 @@
+"""Import the script's libraries once, ahead of the fork, in a way that it cannot tell."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import glob
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Sequence
+
+from tpulaunch.worker.channel import Channel
+from tpulaunch.worker.keeper import START_AFRESH
+
+_DEVICE_FILES = ("/dev/accel", "/dev/vfio/", "/dev/nvidia", "/dev/kfd")
+
+
+def import_one(entry: str) -> None:
+    """`module`, or `module:name` for the name that a lazy package loads only when asked."""
+    module, _, name = entry.partition(":")
+    imported = __import__(module, fromlist=[name] if name else [])
+    getattr(imported, name, None)
+
+
+def import_ahead(imports: Sequence[str], channel: Channel) -> None:
+    """Returns only if the process is still safe to fork; else the keeper starts another."""
+    # Collecting during imports finds little, and collecting later would copy every shared page.
+    gc.disable()
+    for entry in imports:
+        name = entry.partition(":")[0]
+        channel.send("importing", module=name)
+        try:
+            import_one(entry)
+            hazard = fork_hazard()
+        except BaseException as error:
+            hazard = f"raises {type(error).__name__}"
+        if hazard:
+            text = f"importing {name} {hazard}, so each rank starts as a fresh interpreter"
+            channel.send("notice", text=text)
+            os._exit(START_AFRESH)
+    gc.freeze()
+    gc.enable()
+    # NumPy's and Arrow's native threads are made to survive a fork, but Python 3.12 counts them.
+    warnings.filterwarnings("ignore", ".*fork", module=r"tpulaunch\.worker\.processes")
+
+
+def fork_hazard() -> str | None:
+    if runtime := started_runtime():
+        return f"starts {runtime}"
+    for link in glob.glob("/proc/self/fd/*"):
+        with contextlib.suppress(OSError):
+            if (path := os.readlink(link)).startswith(_DEVICE_FILES):
+                return f"opens {path}"
+    if threading.active_count() > 1:
+        return "starts a thread, which a fork would lose"
+    return None
+
+
+def started_runtime() -> str | None:
+    """The device runtime that this process has started, if any. Asking starts none."""
+    modules = sys.modules
+    if (cuda := modules.get("torch.cuda")) and cuda.is_initialized():
+        return "CUDA"
+    if getattr(modules.get("_XLAC"), "_xla_runtime_is_initialized", bool)():
+        return "the XLA runtime"
+    if getattr(modules.get("jax._src.xla_bridge"), "_backends", None):
+        return "a JAX backend"
+    eager = getattr(modules.get("tensorflow.python.eager.context"), "_context", None)
+    return "TensorFlow's runtime" if getattr(eager, "_initialized", False) else None
+
+
+def forget_shared_randomness() -> None:
+    """Reseed as a new interpreter would. Python does it for `random` by itself."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()

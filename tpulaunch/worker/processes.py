@@ -1,0 +1,103 @@
+"""The operating system's side of being a parent: adopting, reaping and killing."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_KILL_PATIENCE = 30.0  # A process in the TPU driver can take this long to go.
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# Training scripts use SIGUSR1 and SIGUSR2 themselves.
+DUMP_SIGNAL = getattr(signal, "SIGRTMIN", signal.SIGUSR2 - 7) + 7
+
+libc = ctypes.CDLL(None)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def fork_tied() -> int:
+    """Fork a child that cannot outlive this process."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    parent, pid = os.getpid(), os.fork()
+    if pid == 0:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+    return pid
+
+
+class Children:
+    """Waits for a child to end or a file to become readable, whichever comes first."""
+
+    def __init__(self) -> None:
+        self._bell, self._ringer = os.pipe()
+        os.set_blocking(self._ringer, False)
+        self._handler = signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._wakeup = signal.set_wakeup_fd(self._ringer, warn_on_full_buffer=False)
+
+    def wait(self, fd: int) -> bool:
+        """Whether `fd` is readable."""
+        poller = select.poll()
+        poller.register(fd, select.POLLIN)
+        poller.register(self._bell, select.POLLIN)
+        ready = dict(poller.poll())
+        if self._bell in ready:
+            os.read(self._bell, 4096)
+        return fd in ready
+
+    def forget(self) -> None:
+        """Undo all of this, in a forked child."""
+        signal.set_wakeup_fd(self._wakeup)
+        signal.signal(signal.SIGCHLD, self._handler or signal.SIG_DFL)
+        os.close(self._bell)
+        os.close(self._ringer)
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    """Each child that has ended, with its exit code: negative for a signal."""
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended[0], os.waitstatus_to_exitcode(ended[1])
+
+
+def descendants(ancestor: int) -> list[int]:
+    children = defaultdict(list)
+    for entry in filter(str.isdecimal, os.listdir("/proc") if sys.platform == "linux" else ()):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{entry}/stat", "rb") as file:
+            children[int(file.read().rpartition(b")")[2].split()[1])].append(int(entry))
+    found = list(children[ancestor])
+    for pid in found:
+        found += children.pop(pid, [])
+    return found
+
+
+def kill_descendants() -> None:
+    """Orphans come to this process, so repeating the sweep catches those that fork meanwhile."""
+    deadline = time.monotonic() + _KILL_PATIENCE
+    while time.monotonic() < deadline:
+        list(reap())
+        signalled = False
+        for pid in descendants(os.getpid()):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+                signalled = True
+        if not signalled:
+            return
+        time.sleep(0.005)

@@ -1,0 +1,102 @@
+"""Tell the supervisor who this process or thread is, and how it failed."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import io
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tpulaunch.worker import streams, threads, tracebacks
+from tpulaunch.worker.context import current
+from tpulaunch.worker.processes import DUMP_SIGNAL
+
+
+def attach_process(index: int | None) -> None:
+    """Start a process's own output and stack dumps. `index` is None for the driver."""
+    context = current()
+    context.index = index
+    if index:  # Standard input goes to the first process alone.
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
+    readers, writers = streams.open_streams(context.job, shown=not index)
+    dump_reader, dump_writer = os.pipe()
+    _hand_over("process", [dump_reader, *readers], index=index)
+    streams.redirect_process(writers)
+    # faulthandler needs no GIL, so it answers even from inside a stuck collective.
+    faulthandler.enable(dump_writer, all_threads=False)
+    faulthandler.register(DUMP_SIGNAL, dump_writer, all_threads=True)
+
+
+def _hand_over(event: str, fds: list[int], **fields: object) -> None:
+    current().channel.send(event, fds, thread=threading.get_ident(), **fields)
+    for fd in fds:
+        os.close(fd)
+
+
+@contextlib.contextmanager
+def running_rank(rank: int) -> Iterator[threads.RankState]:
+    """From here on this thread is `rank`. An exit with status 0 ends only the block."""
+    job = current().job
+    shown = job.shown_ranks is None or rank in job.shown_ranks
+    readers, writers = streams.open_streams(job, shown)
+    _hand_over("rank", readers, rank=rank)
+    state = threads.become(rank)
+    if threading.current_thread() is threading.main_thread():
+        streams.redirect_process(writers)
+    else:
+        state.open_streams(writers)
+    with reporting():
+        yield state
+
+
+@dataclass
+class Outcome:
+    status: int = 0
+
+
+@contextlib.contextmanager
+def reporting() -> Iterator[Outcome]:
+    """Report a failure at once, while the other ranks still wait, instead of raising it."""
+    context, outcome = current(), Outcome()
+    pid = os.getpid()
+    try:
+        yield outcome
+    except BaseException as error:
+        if os.getpid() != pid:
+            raise  # The script forked, and this is its child.
+        status = _status(error)
+        if status:
+            _report(error, status)
+        context.failed_with = context.failed_with or status
+    streams.flush()
+    outcome.status = context.failed_with
+
+
+def _status(error: BaseException) -> int:
+    if isinstance(error, SystemExit):
+        return error.code & 0xFF if isinstance(error.code, int) else int(error.code is not None)
+    return 130 if isinstance(error, KeyboardInterrupt) else 1
+
+
+def _report(error: BaseException, status: int) -> None:
+    streams.flush()
+    exited = isinstance(error, SystemExit)
+    if isinstance(error, SystemExit) and not isinstance(error.code, int):
+        print(error.code, file=sys.stderr, flush=True)
+    state = threads.this_rank()
+    current().channel.send(
+        "failed",
+        rank=state.rank if state else None,
+        status=status,
+        errors=[] if exited else [kind.__name__ for kind in type(error).__mro__],
+        traceback="" if exited else tracebacks.users_own(error),
+    )
+    if not exited and sys.excepthook is not sys.__excepthook__:
+        # Trackers such as Sentry hook in here. The supervisor prints the traceback, once.
+        with contextlib.suppress(Exception), contextlib.redirect_stderr(io.StringIO()):
+            sys.excepthook(type(error), error, error.__traceback__)

@@ -1,0 +1,62 @@
+# Every target sets up what it needs under .venvs/, with uv, which it also installs there.
+PYTHON ?= python3
+VENVS := .venvs
+UV := $(VENVS)/uv/bin/uv
+CURRENT := $(VENVS)/current
+KAGGLE := $(VENVS)/kaggle2023
+DEMO := $(VENVS)/demo
+
+.PHONY: demo test lint test-current test-kaggle-2023 bench core clean
+
+demo: $(DEMO)/ready
+	$(DEMO)/bin/tpulaunch run --simulate v5e-8 examples/train_jax.py
+
+test: lint test-current test-kaggle-2023
+
+lint: $(CURRENT)/ready
+	$(CURRENT)/bin/ruff check .
+	$(CURRENT)/bin/ruff format --check .
+	$(CURRENT)/bin/mypy
+
+test-current: $(CURRENT)/ready core
+	$(CURRENT)/bin/python -m pytest $(PYTEST_ARGS)
+
+# torch_xla has wheels for x86-64 Linux only.
+test-kaggle-2023:
+ifeq ($(shell uname -sm),Linux x86_64)
+	$(MAKE) $(KAGGLE)/ready
+	$(KAGGLE)/bin/python -m pytest -m launch $(PYTEST_ARGS)
+else
+	@echo "Skipped: Kaggle's 2023 stack runs only on x86-64 Linux."
+endif
+
+bench: $(CURRENT)/ready
+	$(CURRENT)/bin/python benchmarks/run.py $(BENCH_ARGS)
+
+# The wheel alone, installed as a user would install it.
+core: $(UV)
+	$(UV) venv --quiet --clear --python $(PYTHON) $(VENVS)/core
+	$(UV) build --quiet --wheel --clear --out-dir $(VENVS)/wheel
+	$(UV) pip install --quiet --python $(VENVS)/core $(VENVS)/wheel/*.whl
+
+clean:
+	rm -rf $(VENVS)
+
+$(UV):
+	$(PYTHON) -m venv $(VENVS)/uv
+	$(VENVS)/uv/bin/pip install --quiet uv
+
+$(DEMO)/ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(DEMO)
+	$(UV) pip install --quiet --python $(DEMO) jax --editable .
+	touch $@
+
+$(CURRENT)/ready: pyproject.toml tests/requirements.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python "$$(tests/find-python 3.11 $(UV))" $(CURRENT)
+	$(UV) pip install --compile-bytecode --quiet --python $(CURRENT) -r tests/requirements.txt --editable .
+	touch $@
+
+$(KAGGLE)/ready: pyproject.toml tests/requirements-kaggle-2023.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python "$$(tests/find-python 3.10 $(UV))" $(KAGGLE)
+	$(UV) pip install --compile-bytecode --quiet --python $(KAGGLE) -r tests/requirements-kaggle-2023.txt --editable .
+	touch $@

@@ -1,0 +1,22 @@
+"""Data-parallel torch_xla, as plain top-level code: no spawn and no `_mp_fn`."""
+
+import torch
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+
+device = xm.xla_device()
+data = torch.Generator().manual_seed(xr.global_ordinal())  # Each rank sees different examples.
+
+model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
+model.to(device)
+xm.broadcast_master_param(model)  # Nothing else makes the replicas equal on XLA.
+optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
+
+for step in range(1, 31):
+    inputs = torch.randn(32, 8, generator=data).to(device)
+    loss = torch.nn.functional.mse_loss(model(inputs), inputs.sum(1, keepdim=True))
+    optimizer.zero_grad()
+    loss.backward()
+    xm.optimizer_step(optimizer, barrier=True)
+    if step % 10 == 0:
+        print(f"step {step}: loss {loss.item():.4f}")

@@ -1,0 +1,38 @@
+import functools
+import os
+import platform
+import sys
+
+import pytest
+
+from rig import isolation
+from rig.hosts import Machine
+from rig.project import Project
+
+STRICT = os.environ.get("CI") and (sys.platform, platform.machine()) == ("linux", "x86_64")
+
+
+def pytest_report_header():
+    private = isolation.PRIVATE_NETWORK
+    return f"network: {'loopback only' if private else 'shared; metadata variables point here'}"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and STRICT:
+        report.outcome = "failed"
+        report.longrepr = f"CI on x86-64 Linux may skip nothing. {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture
+def project(tmp_path):
+    project = Project(tmp_path)
+    yield project
+    project.close()
+
+
+@pytest.fixture
+def machine(tmp_path):
+    return functools.partial(Machine, tmp_path)

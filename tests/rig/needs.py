@@ -1,0 +1,31 @@
+"""Marks that skip a test, with the reason, where what it needs is missing."""
+
+import importlib.util
+import shutil
+import sys
+
+import pytest
+
+from rig.isolation import PRIVATE_NETWORK
+
+
+def package(name):
+    missing = importlib.util.find_spec(name) is None
+    return pytest.mark.skipif(missing, reason=f"{name} is not installed")
+
+
+def program(name):
+    return pytest.mark.skipif(not shutil.which(name), reason=f"{name} is not on PATH")
+
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+namespaces = pytest.mark.skipif(
+    not (PRIVATE_NETWORK and shutil.which("ip")), reason="needs Linux namespaces and `ip`"
+)
+jax = package("jax")
+libtpu = package("libtpu")
+
+
+def torch_xla(test):
+    """On a fake host."""
+    return namespaces(package("torch_xla")(test))

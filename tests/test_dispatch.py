@@ -1,0 +1,197 @@
+import pytest
+
+from rig.hosts import CURRENT, SCRIPTS, edits, kaggle, warnings
+
+XM = "import torch_xla.core.xla_model as xm\n"
+XMP = "import torch_xla.distributed.xla_multiprocessing as xmp\n"
+TRAINER = "from transformers import Trainer, HfArgumentParser\nTrainer().train()\n"
+GUARD = 'if __name__ == "__main__":\n    '
+
+
+@pytest.fixture
+def v5e(machine):
+    return machine("v5litepod-8", kaggle("v5litepod-8"))
+
+
+@pytest.mark.parametrize(
+    ("source", "engine"),
+    [
+        (XM + "xm.optimizer_step(o)", "xmp"),
+        ("from torch_xla.runtime import world_size as n\nn()", "xmp"),
+        ("import torch_xla\ntorch_xla.core.xla_model.all_reduce('sum', t)", "xmp"),
+        ("from torch_xla.distributed import parallel_loader as p\np.MpDeviceLoader(l, d)", "xmp"),
+        ("def _mp_fn(index): pass", "xmp"),
+        ("import jax\n" + XM + "xm.rendezvous('x')", "xmp"),
+        (TRAINER + "def _mp_fn(index): pass", "accelerate"),
+        ("import transformers\nclass Mine(transformers.Seq2SeqTrainer): pass", "accelerate"),
+        ("from trl import SFTTrainer", "accelerate"),
+        ("import accelerate\naccelerate.Accelerator()", "accelerate"),
+        (XM + "import torch_xla.runtime as xr\nxr.use_spmd()\nxm.optimizer_step(o)", "spmd"),
+        (TRAINER + "config = {'xla_fsdp_v2': True}", "spmd"),
+        (TRAINER + "config = {'xla_fsdp_v2': False}", "accelerate"),
+        ("import os\nos.environ['XLA_USE_SPMD'] = '1'\n" + TRAINER, "spmd"),
+        ("import jax, torch\nfrom transformers import AutoTokenizer, TrainingArguments", "jax"),
+        ("from flax import nnx", "jax"),
+        ("import tensorflow as tf", "python"),
+        ("import keras", "python"),
+        (XM + "xm.xla_device()\nxm.mark_step()", "python"),
+        ("from accelerate import init_empty_weights", "python"),
+        ("# xm.optimizer_step(o)\n'''import jax'''\nclass Trainer: pass\nTrainer()", "python"),
+    ],
+)
+def test_engine_follows_the_evidence(v5e, source, engine):
+    job = v5e.plan(source).job
+    assert (job.engine, job.spawns_itself) == (engine, False)
+    assert job.ranks == (8 if engine in ("xmp", "accelerate") else 1)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        XMP + "def _mp_fn(i): pass\n" + GUARD + "xmp.spawn(_mp_fn, nprocs=8)",
+        "import torch_xla\ndef main(): torch_xla.launch(f)\n",
+        "from accelerate import Accelerator, notebook_launcher\nnotebook_launcher(f)",
+        "import lightning as L\nL.Trainer().fit(m)",
+    ],
+)
+def test_a_script_that_spawns_runs_once_in_a_repaired_environment(v5e, source):
+    plan = v5e.plan(source)
+    assert (plan.job.engine, plan.job.spawns_itself) == ("python", True)
+    assert edits(plan)["TPU_PROCESS_ADDRESSES"] is None
+
+
+def test_local_modules_count_only_as_far_as_the_script_uses_them(v5e):
+    helpers = (
+        XM + XMP + "def step(o): xm.optimizer_step(o)\ndef log(): pass\n" + GUARD + "xmp.spawn(f)"
+    )
+    files = {"lib/__init__.py": "", "lib/helpers.py": helpers}
+    plan = v5e.plan("from lib.helpers import step as go\ngo(1)", files=files)
+    assert plan.job.engine == "xmp" and "lib/helpers.py:3" in plan.reason
+    plan = v5e.plan("from lib import helpers\nhelpers.log()", files=files)
+    assert (plan.job.engine, plan.job.spawns_itself) == ("python", False)
+    assert "--engine xmp" in plan.notices[0].text
+
+
+def test_naming_a_function_bypasses_the_scripts_own_spawn(v5e):
+    source = XM + XMP + "def train(i): xm.optimizer_step(o)\n" + GUARD + "xmp.spawn(train)"
+    assert v5e.plan(source, target="train.py:train").job.engine == "xmp"
+
+
+def test_variables_and_arguments_select_spmd(v5e):
+    config = {"fsdp.json": '\ufeff{\r\n"xla_fsdp_v2": true}'}
+    assert v5e.plan(TRAINER, ["--fsdp_config", "fsdp.json"], config).job.engine == "spmd"
+    assert v5e.plan(TRAINER, ['--fsdp_config={"xla_fsdp_v2":true}']).environ["XLA_USE_SPMD"] == "1"
+    v5e.environ["XLA_USE_SPMD"] = "1"
+    assert v5e.plan("xmp").job.engine == "spmd"
+    assert v5e.plan("jax").job.engine == "jax"
+    assert "XLA_USE_SPMD" not in v5e.plan("xmp", engine="xmp").environ
+
+
+@pytest.mark.parametrize(
+    ("source", "function"),
+    [
+        ("def main(): pass", "main"),
+        ("def main(): pass\ndef _mp_fn(index): main()", "_mp_fn"),
+        ("def main(): pass\nmain()", None),
+        ("def main(): pass\ndef run(): main()\nrun()", None),
+        ("def main(): pass\ndef _mp_fn(i): main()\n" + GUARD + "main()", None),
+        ("def train(): pass\ndef _mp_fn(i): train()\ntrain()", None),
+        ("def setup(): pass\nsetup()\ndef main(): print(1)", "main"),
+    ],
+)
+def test_a_function_is_called_only_if_nothing_else_calls_it(v5e, source, function):
+    assert v5e.read(source).target.function == function
+
+
+def test_a_script_that_would_do_nothing_is_pointed_out(v5e):
+    assert "train.py:fit" in warnings(v5e.plan("import jax\ndef fit(): pass"))
+
+
+def test_unequal_replicas_are_warned_of(v5e, machine):
+    trains = "import torch\n" + XM + "xm.optimizer_step(o)\n"
+    assert "neither seeds nor broadcasts" in warnings(v5e.plan(trains))
+    assert warnings(v5e.plan(trains + "torch.manual_seed(0)")) == ""
+    assert warnings(v5e.plan(trains + "xm.broadcast_master_param(m)")) == ""
+    v3 = machine("v3-8", kaggle("v3-8"))
+    assert "even a seed" in warnings(v3.plan(trains + "torch.manual_seed(0)"))
+    assert "absl" in warnings(v3.plan(trains + "from absl import app"))
+    assert "broadcast rank 0" in warnings(v3.plan(TRAINER))
+    assert v3.plan(TRAINER).job.broadcast_weights and not v5e.plan(TRAINER).job.broadcast_weights
+
+
+def test_literal_writes_are_lifted_and_computed_ones_named(v5e):
+    source = """
+import os, settings
+from os import environ
+os.environ["LIBTPU_INIT_ARGS"] = "--a " + "--b"
+environ.setdefault("ISTPUVM", "0")
+os.environ.update({"ONE": "1"}, TWO="2")
+os.environ["XLA_FLAGS"] = f"--dump={os.getcwd()}"
+if os.getenv("DEBUG"):
+    os.environ["PT_XLA_DEBUG"] = "1"
+os.environ["CLOUD_TPU_TASK_ID"] = "0"
+"""
+    files = {"settings.py": "import os\nos.environ['THREE'] = '3'"}
+    plan = v5e.plan(source + SCRIPTS["xmp"], files=files)
+    lifted = {name: value for name, value in edits(plan).items() if value}
+    assert lifted == {"LIBTPU_INIT_ARGS": "--a --b", "ONE": "1", "TWO": "2", "THREE": "3"}
+    assert "--env XLA_FLAGS=" in warnings(plan) and "--env PT_XLA_DEBUG=" in warnings(plan)
+    assert plan.job.overruled_writes["CLOUD_TPU_TASK_ID"] == "0"
+
+
+@pytest.mark.parametrize(
+    ("between", "preloaded"),
+    [
+        ("os.environ['A'] = 'literal'", True),
+        ("print(os.getcwd())", True),
+        ("os.environ['A'] = os.getcwd()", False),
+        ("def setup(): os.environ['A'] = '1'\nsetup()", False),
+        ("import found_only_at_run_time", False),
+    ],
+)
+def test_preloading_stops_where_the_environment_becomes_uncertain(v5e, between, preloaded):
+    imports = v5e.plan(f"import os, numpy\n{between}\nimport peft\n" + SCRIPTS["xmp"]).job.imports
+    assert imports[0] == "numpy" and ("peft" in imports) == preloaded
+
+
+@pytest.mark.parametrize(
+    ("given", "fixed"),
+    [
+        ("--fp16 --lr 1", "--lr 1"),
+        ("--fp16 True data", "data"),
+        ("--fp16=true", ""),
+        ("--fp16 False --bf16", "--fp16 False --bf16"),
+        ("--mixed_precision fp16", ""),
+        ("--torch_compile -- x", "--torch_compile --torch_compile_backend openxla -- x"),
+        ("--torch_compile_backend=inductor", "--torch_compile_backend openxla"),
+        ("--optim adamw_torch_fused", "--optim adamw_torch"),
+    ],
+)
+def test_risky_arguments_are_rewritten_only_on_request(v5e, given, fixed):
+    args = given.split()
+    assert v5e.plan("accelerate", args).job.args == args
+    assert ("--fix-args" in warnings(v5e.plan("accelerate", args))) == (given != fixed)
+    assert v5e.plan("accelerate", args, fix_args=True).job.args == fixed.split()
+
+
+def test_the_fused_default_is_a_problem_only_where_it_is_the_default(v5e, machine):
+    assert v5e.plan(TRAINER, fix_args=True).job.args == ["--optim", "adamw_torch"]
+    assert v5e.plan(TRAINER, ["--optim", "sgd"], fix_args=True).job.args == ["--optim", "sgd"]
+    assert v5e.plan("from transformers import Trainer", fix_args=True).job.unfuse_optimizer
+    old = machine("v3-8", packages={**CURRENT, "torch": "2.1.0", "transformers": "4.36.2"})
+    assert "fused" not in warnings(old.plan(TRAINER))
+
+
+def test_compilation_caches(v5e, tmp_path):
+    def cached(source, **options):
+        plan = v5e.plan(source, cache=tmp_path, **options)
+        return [value for value in edits(plan).values() if value and str(tmp_path) in value]
+
+    assert cached("jax") == [f"{tmp_path}/jax-0.7.1_jaxlib-0.7.1_libtpu-0.0.21_v5e"]
+    per_process = v5e.plan("xmp", cache=tmp_path).job.process_env
+    assert len({each["XLA_PERSISTENT_CACHE_PATH"] for each in per_process}) == 8
+    assert cached("jax", no_cache=True) == []
+    assert cached("import jax\njax.config.update('jax_compilation_cache_dir', d)") == []
+    assert cached(SCRIPTS["xmp"] + "xr.initialize_cache(d)") == []
+    v5e.environ["JAX_COMPILATION_CACHE_DIR"] = "/mine"
+    assert cached("jax") == []

@@ -1,0 +1,198 @@
+"""Real xmp.spawn and accelerate launch, on fake hosts whose chips are CPU devices."""
+
+import re
+import sys
+import textwrap
+
+import pytest
+
+from rig import needs
+from rig.project import EXAMPLES, fake_host
+
+pytestmark = [pytest.mark.launch, needs.namespaces, needs.package("torch_xla")]
+
+V5E, V3 = fake_host("v5litepod-8"), fake_host("v3-8")
+PROBE = """
+import json, os, sys, uuid
+import torch_xla.runtime as xr
+
+def report(**more):
+    facts = dict(rank=xr.global_ordinal(), size=xr.world_size(), args=sys.argv[1:], **more)
+    with open(f"report-{uuid.uuid4()}", "w") as file:
+        json.dump(facts, file)
+"""
+IMPORT = "from probe import report\n"
+GUARD = 'if __name__ == "__main__":\n    '
+SHAPES = {
+    "top level": (["my-train.v2.py"], "report()"),
+    "main guard": (["test.py"], "def main(): report()\ndef _mp_fn(i): main()\n" + GUARD + "main()"),
+    "uncalled main": (["größe dir/train.py"], "def main(): report()"),
+    "uncalled _mp_fn": (["train.py"], "def _mp_fn(index): report(rank_given=index)"),
+    "file:func": (["train.py:fit"], "def fit(): report()\n" + GUARD + "fit()"),
+    "module:func": (["pkg.mod:fit"], "def fit(index): report(rank_given=index)"),
+    "-m": (["-m", "pkg.mod"], "from . import sibling\n" + GUARD + "report()"),
+    "relative imports": (["pkg/mod.py"], "from .sibling import NAME\nreport()"),
+}
+
+
+@pytest.fixture
+def project(project):
+    for folder in (".", "größe dir"):
+        project.write(f"{folder}/probe.py", PROBE)
+    project.write("pkg/__init__.py")
+    project.write("pkg/sibling.py", "NAME = 1")
+    return project
+
+
+def once_on_each_rank(project, count=8):
+    reports = sorted(project.reports(), key=lambda report: report["rank"])
+    assert [(report["rank"], report["size"]) for report in reports] == [
+        (rank, count) for rank in range(count)
+    ]
+    return reports
+
+
+@pytest.mark.parametrize("engine", ["xmp", "accelerate"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_shape_runs_once_on_each_rank(project, shape, engine):
+    target, source = SHAPES[shape]
+    name = "pkg/mod.py" if "pkg" in target[-1] else target[-1].partition(":")[0]
+    project.write(name, IMPORT + source)
+    args = ["1e-4", "--", "", "--engine"]
+    project.run("--engine", engine, *target, *args, on=V5E)
+    for report in once_on_each_rank(project):
+        assert report["args"] == args
+        assert report.get("rank_given", report["rank"]) == report["rank"]
+
+
+@pytest.mark.parametrize("host", [V5E, V3], ids=["processes", "threads"])
+def test_each_rank_has_its_own_main_and_can_pickle_its_classes(project, host):
+    source = """
+    import argparse, collections, io, pickle, torch
+    import torch_xla.core.xla_model as xm
+    import torch_xla.runtime as xr
+    Pair = collections.namedtuple("Pair", "x y")
+    class Data(torch.utils.data.Dataset):
+        def __len__(self): return 4
+        def __getitem__(self, index): return Pair(index, mine)
+    class Net(torch.nn.Linear): pass
+
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--lr", type=float)
+    mine = xr.global_ordinal()
+    xm.rendezvous("every rank has defined its classes")
+    torch.save(Net(1, 1), io.BytesIO())
+    assert type(pickle.loads(pickle.dumps(Data()))) is Data
+    seen = [int(batch.y) for batch in torch.utils.data.DataLoader(Data(), num_workers=1)]
+    print("I am", mine)
+    report(lr=parser.parse_args().lr, seen=seen)
+    """
+    project.write("train.py", IMPORT + textwrap.dedent(source))
+    result = project.run("train.py", "--lr", "1e-4", on=host)
+    assert [(r["lr"], r["seen"]) for r in once_on_each_rank(project)] == [
+        (1e-4, [rank] * 4) for rank in range(8)
+    ]
+    assert re.findall(r"I am \d", result.stdout) == ["I am 0"]
+    assert b"I am 1\n" in project.log("rank-1")
+
+
+@pytest.mark.parametrize(
+    ("source", "args"),
+    [
+        (
+            "from absl import app, flags\nLR = flags.DEFINE_float('lr', 0, '')\n"
+            "def main(argv): report(lr=LR.value)\n" + GUARD + "app.run(main)",
+            ["--lr=3"],
+        ),
+        (
+            "import hydra\n@hydra.main('conf', 'config', version_base=None)\n"
+            "def main(config): report(lr=config.lr)\n" + GUARD + "main()",
+            ["lr=3"],
+        ),
+        ("import fire\ndef main(lr): report(lr=lr)\n" + GUARD + "fire.Fire(main)", ["--lr", "3"]),
+    ],
+    ids=["absl", "hydra", "fire"],
+)
+def test_argument_libraries(project, source, args):
+    project.write("conf/config.yaml", "lr: 0")
+    project.write("train.py", IMPORT + source)
+    project.run("train.py", *args, on=V5E)
+    assert {report["lr"] for report in once_on_each_rank(project)} == {3}
+
+
+@pytest.mark.parametrize(("method", "top_level_runs"), [("spawn", 5), ("fork", 1)])
+def test_a_script_that_spawns_for_itself_may_ask_for_eight(project, method, top_level_runs):
+    source = f"""
+    import os, torch
+    import torch_xla.distributed.xla_multiprocessing as xmp
+    os.environ.pop("TPU_PROCESS_ADDRESSES")  # The well-known workaround must not trip.
+    open("top-level", "a").write(".")
+    def _mp_fn(index, data): report(total=int(data.sum()))
+    if __name__ == "__main__":
+        xmp.spawn(_mp_fn, args=(torch.ones(3),), nprocs=8, start_method="{method}")
+        print("after")
+    """
+    project.write("train.py", IMPORT + textwrap.dedent(source))
+    assert project.run("train.py", on=V3).stdout == "after\n"
+    assert {report["total"] for report in once_on_each_rank(project)} == {3}
+    assert (project / "top-level").read_text() == "." * top_level_runs
+
+
+def test_fix_env_is_enough_for_stock_spawn(project):
+    source = """
+    import tpulaunch
+    if __name__ == "__main__":
+        assert tpulaunch.fix_env() and not tpulaunch.fix_env()
+    import torch_xla.distributed.xla_multiprocessing as xmp
+    def _mp_fn(index):
+        from probe import report
+        report()
+    if __name__ == "__main__":
+        xmp.spawn(_mp_fn, start_method="fork")
+    """
+    project.write("train.py", source)
+    project.finish(project.spawn([*V3, sys.executable, "train.py"]))
+    once_on_each_rank(project)
+
+
+def test_the_accelerate_config_is_honoured(project):
+    config = """
+    compute_environment: LOCAL_MACHINE
+    distributed_type: 'NO'
+    mixed_precision: 'no'
+    debug: true
+    use_cpu: false
+    num_processes: 1
+    """
+    project.write("config.yaml", config)
+    source = """
+    import os
+    from accelerate import Accelerator
+    report(index=Accelerator().process_index, debug=os.environ["ACCELERATE_DEBUG_MODE"])
+    """
+    project.write("train.py", IMPORT + textwrap.dedent(source))
+    project.run("--accelerate-config", "config.yaml", "train.py", on=V5E)
+    assert [(r["index"], r["debug"]) for r in once_on_each_rank(project)] == [
+        (rank, "true") for rank in range(8)
+    ]
+
+
+@pytest.mark.parametrize("host", [V5E, V3], ids=["v5e-8", "v3-8"])
+def test_a_seeded_trainer_ends_with_equal_weights_on_every_rank(project, host):
+    result = project.run("--ranks", "all", EXAMPLES / "train_trainer.py", on=host)
+    checksums = dict(re.findall(r"\[rank (\d)\] weights checksum (\S+)", result.stdout))
+    assert len(checksums) == 8 and len(set(checksums.values())) == 1
+    losses = re.findall(r"\[rank 0\] .*'loss': '?([\d.]+)", result.stdout)
+    assert float(losses[-1]) < float(losses[0])
+
+
+def test_the_torch_xla_example_learns(project):
+    result = project.run(EXAMPLES / "train_torch_xla.py", on=V3)
+    first, *_, last = map(float, re.findall(r"loss (\S+)", result.stdout))
+    assert last < first / 4
+
+
+def test_without_a_tpu_one_rank_runs_on_cpu(project):
+    project.write("train.py", IMPORT + "report()")
+    assert "no TPU found" in project.run("train.py").stderr
+    once_on_each_rank(project, 1)

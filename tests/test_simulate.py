@@ -1,0 +1,62 @@
+import re
+
+import pytest
+
+from rig import needs
+from rig.project import EXAMPLES
+
+
+def losses(result):
+    return [float(loss) for loss in re.findall(r"loss ([\d.]+)", result.stdout)]
+
+
+@needs.jax
+def test_jax_on_eight_devices_equals_one_device(project):
+    import numpy as np
+
+    script = [EXAMPLES / "train_jax.py", "--steps", "200", "--save"]
+    assert "on 8 cpu devices" in project.run("--simulate", "v5e-8", *script, "eight").stdout
+    assert losses(project.run(*script, "one"))[-1] < 0.1
+    eight, one = np.load(project / "eight.npz"), np.load(project / "one.npz")
+    for name in one:
+        np.testing.assert_allclose(eight[name], one[name], atol=1e-3)
+
+
+@needs.jax
+def test_jax_collectives_are_true_and_initialize_is_harmless(project):
+    source = """
+    import jax, numpy as np
+    jax.distributed.initialize()
+    print(jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(np.arange(8)).tolist())
+    """
+    project.write("train.py", source)
+    assert project.json("run", "--simulate", "v3-8", "train.py") == [28] * 8
+
+
+@pytest.mark.launch
+def test_accelerate_on_eight_ranks_equals_one_device(project):
+    import torch
+
+    script = [EXAMPLES / "train_accelerate.py", "--save"]
+    project.run("--simulate", "v5e-8", *script, "eight")
+    first, *_, last = losses(project.run(*script, "one"))
+    assert last < first / 4
+    ranks = [torch.load(project / f"eight-{rank}.pt") for rank in range(8)]
+    for weights in ranks:
+        torch.testing.assert_close(weights, ranks[0], rtol=0, atol=0)
+    torch.testing.assert_close(ranks[0], torch.load(project / "one-0.pt"), rtol=0, atol=1e-5)
+
+
+@pytest.mark.launch
+def test_trainer_is_rehearsed(project):
+    result = project.run("--simulate", "v5e-4", "--ranks", "all", EXAMPLES / "train_trainer.py")
+    checksums = re.findall(r"weights checksum (\S+)", result.stdout)
+    assert len(checksums) == 4 and len(set(checksums)) == 1
+
+
+@needs.torch_xla
+def test_spmd_on_eight_devices_equals_one_device(project):
+    eight = project.run("--simulate", "v5e-8", EXAMPLES / "train_spmd.py")
+    assert "on 8 devices" in eight.stdout
+    one = losses(project.run(EXAMPLES / "train_spmd.py"))
+    assert losses(eight) == pytest.approx(one, abs=1e-3) and one[-1] < one[0] / 4

@@ -60,3 +60,29 @@ def test_spmd_on_eight_devices_equals_one_device(project):
     assert "on 8 devices" in eight.stdout
     one = losses(project.run(EXAMPLES / "train_spmd.py"))
     assert losses(eight) == pytest.approx(one, abs=1e-3) and one[-1] < one[0] / 4
+
+
+@needs.jax
+def test_an_import_that_starts_a_real_runtime_is_named(project):
+    project.write("site-packages/eager.py", "import jax\njax.devices('cpu')")
+    project.write(
+        "train.py", "import eager, accelerate\nprint(accelerate.PartialState().num_processes)"
+    )
+    path = f"{project / 'site-packages'}:{project.env['PYTHONPATH']}"
+    result = project.run("--simulate", "v5e-4", "train.py", env={"PYTHONPATH": path})
+    assert "importing eager starts a JAX backend" in result.stderr and result.stdout.endswith("4\n")
+
+
+@needs.jax
+def test_a_second_run_finds_its_programs_in_the_cache(project):
+    source = """
+    import jax
+    jax.monitoring.register_event_listener(lambda event, **_: print(event))
+    jax.jit(lambda x: x + 1)(1)
+    """
+    project.write("train.py", source)
+    at_once = ["--env", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0", "train.py"]
+    hits = [
+        "cache_hits" in project.run(*more, *at_once).stdout for more in ([], [], ["--no-cache"])
+    ]
+    assert hits == [False, True, False]

@@ -13,7 +13,7 @@ from pathlib import Path
 REPO = Path(__file__).resolve().parents[2]
 EXAMPLES = REPO / "examples"
 TPULAUNCH = (sys.executable, "-m", "tpulaunch")
-PATIENCE = 600  # Only so that a broken test ends; nothing here is timed.
+PATIENCE = 240  # Only so that a broken test ends; nothing here is timed.
 
 
 def fake_host(host_type, platform="kaggle", compute=True, logs=None, same_network=False):
@@ -24,7 +24,7 @@ def fake_host(host_type, platform="kaggle", compute=True, logs=None, same_networ
 
 
 def wait_until(condition, what="the condition"):
-    deadline = time.monotonic() + PATIENCE / 3
+    deadline = time.monotonic() + PATIENCE / 2
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.02)

@@ -27,6 +27,8 @@ _SHARED_SIGNALS = (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM
 class RankState:
     rank: int
     thread: threading.Thread
+    # A forked loader frees the other rank's thread-locals, whose destructors can wait for ever.
+    kept_alive: object
     main: types.ModuleType | None = None
     streams: dict[str, TextIO] = field(default_factory=dict)
     handlers: dict[int, Any] = field(default_factory=dict)
@@ -42,7 +44,9 @@ _ranks: list[RankState] = []
 
 
 def become(rank: int) -> RankState:
-    state = RankState(rank, threading.current_thread())
+    thread_dict = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_GetDict", ctypes.pythonapi))
+    thread_locals = ctypes.cast(thread_dict(), ctypes.py_object).value
+    state = RankState(rank, threading.current_thread(), thread_locals)
     setattr(state.thread, _OWNER, state)
     _ranks.append(state)
     return state

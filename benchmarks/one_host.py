@@ -1,0 +1,178 @@
+"""Each benchmark takes a scratch project and yields lines of results."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import median
+
+from rig.project import TPULAUNCH, fake_host, wait_until
+from tpulaunch.worker.processes import descendants
+
+ACCELERATE = Path(sys.executable).with_name("accelerate")
+V5E = fake_host("v5litepod-8", platform="env")
+# The rig's own set-up is left out of every time: the clock starts when the command does.
+STAMP = ["sh", "-c", 'date +%s.%N > began; exec "$@"', "sh"]
+TRAINER = """
+import os, time
+from transformers import Trainer
+
+def main():
+    with open(f"up-{os.getpid()}", "w") as file:
+        file.write(str(time.time()))
+    while not os.path.exists("go"):
+        time.sleep(0.2)
+
+if __name__ == "__main__":
+    main()
+"""
+
+
+def seconds(project, command, **options):
+    began = time.perf_counter()
+    project.finish(project.spawn(command, **options))
+    return time.perf_counter() - began
+
+
+def kilobytes(pid, file, field):
+    with contextlib.suppress(OSError, TypeError):
+        return int(re.search(rf"(?m)^{field}:\s+(\d+)", Path(f"/proc/{pid}/{file}").read_text())[1])
+    return 0
+
+
+def bring_up(project, command, ranks):
+    """Seconds until every rank runs, and the summed PSS in GB at that moment."""
+
+    def arrivals():
+        times = [float(t) for path in project.folder.glob("up-*") if (t := path.read_text())]
+        return len(times) == ranks and times
+
+    process = project.spawn([*V5E, *STAMP, *command])
+    while not (times := arrivals()):
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.2)
+    tree = [process.pid, *descendants(process.pid)]
+    memory = sum(kilobytes(pid, "smaps_rollup", "Pss") for pid in tree) / 1e6
+    (project / "go").touch()
+    project.finish(process)
+    for path in (project / "go", *project.folder.glob("up-*")):
+        path.unlink()
+    return max(times) - float((project / "began").read_text()), memory
+
+
+def start(project):
+    project.write("train.py", TRAINER)
+    stock = [ACCELERATE, "launch", "--tpu", "--main_training_function", "main", "train.py"]
+    commands = [([sys.executable, "train.py"], 1), ([*TPULAUNCH, "run", "train.py"], 8), (stock, 8)]
+    bring_up(project, *commands[0])  # Warms the file cache.
+    rounds = [[bring_up(project, *command) for command in commands] for _ in range(3)]
+    once, ours, theirs = (
+        [median(values) for values in zip(*runs, strict=True)] for runs in zip(*rounds, strict=True)
+    )
+    yield (
+        f"8 ranks in {ours[0]:.1f} s: {theirs[0] / ours[0]:.1f}x faster than accelerate "
+        f"({theirs[0]:.1f} s), {ours[0] / once[0]:.2f}x one import ({once[0]:.1f} s)"
+    )
+    yield f"PSS {ours[1]:.2f} GB: {ours[1] / theirs[1]:.2f} of accelerate's ({theirs[1]:.2f} GB)"
+
+
+def command_line(project):
+    project.write("empty.py")
+    commands = {
+        "accelerate launch --help": [ACCELERATE, "launch", "--help"],
+        "info": [*TPULAUNCH, "info"],
+        "run empty.py": [*TPULAUNCH, "run", "empty.py"],
+        "run --quiet empty.py": [*TPULAUNCH, "run", "--quiet", "empty.py"],
+    }
+    rounds = [[seconds(project, command) for command in commands.values()] for _ in range(7)]
+    peer, *ours = map(median, zip(*rounds, strict=True))
+    for name, taken in zip(list(commands)[1:], ours, strict=True):
+        yield f"{name} {taken * 1000:.0f} ms: {peer / taken:.0f}x faster than {peer:.2f} s"
+
+
+def failure(project):
+    source = """
+    import time, torch_xla.core.xla_model as xm, torch_xla.distributed.xla_multiprocessing as xmp
+    def _mp_fn(index):
+        xm.rendezvous("all here")
+        if index == 3:
+            open("raised", "w").write(str(time.time()))
+            raise ValueError
+        time.sleep(999)
+    if __name__ == "__main__":
+        xmp.spawn(_mp_fn, start_method="fork")
+    """
+    project.write("train.py", source)
+    delays = []
+    for _ in range(3):
+        project.run("train.py:_mp_fn", on=V5E, status=1)
+        delays.append(time.time() - float((project / "raised").read_text()))
+    (project / "raised").unlink()
+    stock = project.spawn([*V5E, sys.executable, "train.py"])
+    wait_until((project / "raised").exists)
+    time.sleep(20)
+    state = "is still running after 20 s" if stock.poll() is None else "has ended within 20 s"
+    yield f"exited at most {max(delays):.2f} s after the raise; stock xmp.spawn {state}"
+
+
+def step_time(project):
+    source = """
+    import time, torch, torch_xla, torch_xla.core.xla_model as xm
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4))).to("xla")
+    optimizer, batch = torch.optim.SGD(model.parameters(), 0.001), torch.ones(32, 64).to("xla")
+    times = []
+    for step in range(1500):
+        began = time.perf_counter()
+        optimizer.zero_grad()
+        (loss := model(batch).square().mean()).backward()
+        xm.optimizer_step(optimizer, barrier=True)
+        print(step, loss.item())
+        times.append(time.perf_counter() - began)
+    print(sorted(times)[len(times) // 2])
+    """
+    project.write("train.py", source)
+
+    def step(command):
+        output = project.finish(project.spawn(command, env={"PYTHONUNBUFFERED": "1"})).stdout
+        return float(output.split()[-1])
+
+    bare, launched = [sys.executable, "train.py"], [*TPULAUNCH, "run", "train.py"]
+    rounds = [[step(command) for command in (bare, launched, bare)] for _ in range(9)]
+    first, ours, again = map(median, zip(*rounds, strict=True))
+    yield (
+        f"{ours * 1000:.3f} ms: {2 * ours / (first + again):.3f}x no launcher "
+        f"(no launcher against itself: {again / first:.3f}x)"
+    )
+
+
+def printing(project):
+    source = """
+    import sys, time, torch_xla.runtime as xr
+    began = time.time()
+    for line in range(int(sys.argv[1]) // 8):
+        print("step", line)
+    open(f"took-{xr.global_ordinal()}", "w").write(f"{began} {time.time()}")
+    """
+    project.write("train.py", source)
+    for lines in (10**6, 10**7):
+        with (project / "shown").open("w") as shown:
+            command = ("run", "--ranks", "all", "train.py", lines)
+            process = project.start(*command, on=V5E, stdout=shown, stderr=subprocess.DEVNULL)
+        peak = 0
+        while process.poll() is None:
+            peak = max(peak, kilobytes(process.pid, "status", "VmHWM"))
+            time.sleep(0.2)
+        times = [
+            float(t) for path in project.folder.glob("took-*") for t in path.read_text().split()
+        ]
+        arrived = (project / "shown").read_bytes().count(b"] step ")
+        logged = sum(project.log(f"rank-{rank}").count(b"step ") for rank in range(8))
+        yield (
+            f"{lines:,} lines in {max(times) - min(times):.1f} s, supervisor peak "
+            f"{peak / 1000:.0f} MB, {lines - arrived} not shown, {lines - logged} not logged"
+        )
+
+
+BENCHMARKS = {each.__name__: each for each in (start, command_line, failure, step_time, printing)}

@@ -1,0 +1,85 @@
+"""Ranks are forks of one process, and the script must not be able to tell."""
+
+import textwrap
+
+import pytest
+
+from rig import needs
+from rig.project import fake_host
+
+pytestmark = [pytest.mark.launch, needs.namespaces, needs.package("torch_xla")]
+
+V5E = fake_host("v5litepod-4")
+COUNTS_IMPORTS = (
+    "import os\nopen(__name__ + '.count', 'a').write('.')\nSEEN = os.environ.get('MODE')\n"
+)
+REPORT = """
+import json, torch_xla.runtime as xr
+json.dump({facts}, open(f"report-{{xr.global_ordinal()}}", "w"))
+"""
+
+
+def run(project, source, *options, library="", facts="1"):
+    project.write("site-packages/heavy.py", COUNTS_IMPORTS + library)
+    project.write("mine.py", COUNTS_IMPORTS)
+    project.write("train.py", textwrap.dedent(source) + REPORT.format(facts=facts))
+    path = f"{project / 'site-packages'}:{project.env['PYTHONPATH']}"
+    result = project.run(*options, "train.py", on=V5E, env={"PYTHONPATH": path})
+    assert len(project.reports()) == 4
+    return result
+
+
+def imports(project, name):
+    return len((project / f"{name}.count").read_text())
+
+
+@pytest.mark.parametrize("engine", ["xmp", "accelerate"])
+def test_libraries_load_once_and_the_script_cannot_tell(project, engine):
+    source = """
+    import os
+    os.environ["MODE"] = "literal"
+    import atexit, random, threading
+    import heavy, mine, numpy, torch
+    assert threading.current_thread() is threading.main_thread()
+    atexit.register(lambda: open(f"exited-{os.getpid()}", "w").close())
+    never_closed = open(f"unflushed-{os.getpid()}", "w")
+    never_closed.write("kept")
+    """
+    facts = "[heavy.SEEN, random.random(), numpy.random.rand(), torch.rand(1).item()]"
+    run(project, source, "--engine", engine, facts=facts)
+    assert (imports(project, "heavy"), imports(project, "mine")) == (1, 4)
+    seen, *draws = zip(*project.reports(), strict=True)
+    assert set(seen) == {"literal"} and [len(set(each)) for each in draws] == [4, 4, 4]
+    assert len(list(project.folder.glob("exited-*"))) == 4
+    assert [path.read_text() for path in project.folder.glob("unflushed-*")] == ["kept"] * 4
+
+
+def test_a_computed_variable_still_reaches_the_import_after_it(project):
+    source = """
+    import os
+    os.environ["MODE"] = os.environ["HF_HOME"] = os.getcwd()
+    import heavy, accelerate, huggingface_hub.constants as hub
+    """
+    run(project, source, "--engine", "accelerate", facts="[heavy.SEEN, hub.HF_HUB_CACHE]")
+    assert project.reports() == [[str(project.folder), str(project / "hub")]] * 4
+
+
+def test_no_preload(project):
+    run(project, "import heavy", "--no-preload")
+    assert imports(project, "heavy") == 4
+
+
+@pytest.mark.parametrize(
+    ("library", "hazard"),
+    [
+        (
+            "import threading, time\n"
+            "threading.Thread(target=time.sleep, args=[999], daemon=True).start()",
+            "starts a thread",
+        ),
+        ("DEVICE = open('/dev/vfio/0')", "opens /dev/vfio/0"),
+    ],
+)
+def test_an_import_that_is_unsafe_to_fork_after_is_named(project, library, hazard):
+    assert f"importing heavy {hazard}" in run(project, "import heavy", library=library).stderr
+    assert imports(project, "heavy") == 1 + 4

@@ -30,7 +30,7 @@ def test_option_values_and_the_tail_survive_any_text():
         value = "".join(rng.choices([*AWKWARD, "\\", "=", " ", "True"], k=rng.randint(0, 4)))
         tail = rng.choices(AWKWARD, k=rng.randint(0, 6))
         options, operands = RUN["run"].parse(
-            "run", ["--env", f"K={value}", "--quiet", "t.py", *tail]
+            "tpulaunch run", ["--env", f"K={value}", "--quiet", "t.py", *tail]
         )
         assert (options.env, options.quiet, operands) == ({"K": value}, True, ["t.py", *tail])
 

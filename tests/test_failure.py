@@ -204,7 +204,7 @@ def test_the_death_of_the_fork_server_ends_the_job(project):
         ("raise SystemExit(3)", 3, "exited with status 3"),
         ("raise SystemExit('no data')", 1, "no data"),
         ("raise ValueError('\\udcff' + '\\U0001f600' * 10**7)", 1, "characters cut"),
-        ("def f(): f()\nf()", 1, "RecursionError"),
+        ("def f(): f()\nf()", 1, "maximum recursion depth"),
         ("try: 1 / 0\nexcept Exception as e: raise KeyError('k') from e", 1, "ZeroDivisionError"),
         ("import atexit, os\natexit.register(os._exit, 9)", 9, "exited with status 9"),
     ],

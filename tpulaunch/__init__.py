@@ -7,13 +7,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tpulaunch.api import detect, fix_env
-    from tpulaunch.errors import LaunchError
+    from tpulaunch.errors import LaunchError, RankError
+    from tpulaunch.notebook.launching import launch
 
 __version__ = "0.1.0"
-__all__ = ["LaunchError", "detect", "fix_env"]
+__all__ = ["LaunchError", "RankError", "detect", "fix_env", "launch"]
 
 # Every rank imports this package, so the public names load on first use.
-_HOMES = {"LaunchError": "errors", "detect": "api", "fix_env": "api"}
+_HOMES = {
+    "LaunchError": "errors",
+    "RankError": "errors",
+    "detect": "api",
+    "fix_env": "api",
+    "launch": "notebook.launching",
+    "load_ipython_extension": "notebook.magic",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -36,7 +36,8 @@ class Job:
     overruled_writes: dict[str, str] = field(default_factory=dict)
     script_removes: list[str] = field(default_factory=list)
 
-    # Filled in by the supervisor.
+    # Filled in by the door and the supervisor.
+    parcel: int | None = None  # An open file with a notebook's code, which stands for the target.
     shown_ranks: list[int] | None = None
     terminal_size: list[int] | None = None  # Columns and rows, when output goes to a terminal.
     merge_streams: bool = False

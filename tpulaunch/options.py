@@ -17,6 +17,17 @@ from tpulaunch.ranges import parse_ranges
 ENGINES = ("auto", "xmp", "spmd", "accelerate", "jax", "python")
 RUNTIMES = ("auto", "pjrt", "xrt")
 
+# Options that people bring from other launchers.
+FOREIGN = {
+    "num_cores": "tpulaunch counts the chips itself",
+    "num_processes": "tpulaunch counts the chips itself",
+    "nproc_per_node": "tpulaunch counts the chips itself",
+    "nprocs": "tpulaunch counts the chips itself",
+    "main_training_function": "write script.py:function, or nothing",
+    "mixed_precision": "give it to Accelerator() or TrainingArguments()",
+    "config_file": "it is --accelerate-config here",
+}
+
 Reader = Callable[[Any], Any]
 T = TypeVar("T")
 
@@ -107,7 +118,8 @@ def build(kind: type[T], values: Mapping[str, Any]) -> T:
     converted = {}
     for name, value in values.items():
         if name not in fields:
-            raise LaunchError(f"There is no option {name}.{did_you_mean(name, fields)}")
+            hint = f": {FOREIGN[name]}." if name in FOREIGN else f".{did_you_mean(name, fields)}"
+            raise LaunchError(f"There is no option {name}{hint}")
         if value is None:
             continue
         try:

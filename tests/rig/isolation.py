@@ -6,6 +6,7 @@ libtpu, torch_xla, JAX and google-auth all reach for Google's metadata server wh
 import ctypes
 import fcntl
 import os
+import signal
 import socket
 import struct
 import sys
@@ -34,6 +35,7 @@ def isolate():
     for name in [name for name in os.environ if name.startswith(INHERITED)]:
         del os.environ[name]
     os.environ.update(GUARDS)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # nohup would pass its setting on to every job.
     if sys.platform != "linux":
         return False
     user, group = os.geteuid(), os.getegid()

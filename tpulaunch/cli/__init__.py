@@ -69,9 +69,9 @@ def _dispatch(words: list[str]) -> int:
     module, summary = COMMANDS[name]
     command: Command = importlib.import_module(f"{__name__}.{module}").COMMANDS[name]
     try:
-        options, operands = command.parse(name, rest)
+        options, operands = command.parse(f"tpulaunch {name}", rest)
     except HelpWanted:
-        print(command.help(name, summary))
+        print(command.help(f"tpulaunch {name}", summary))
         return 0
     return command.action(options, operands)
 

@@ -13,17 +13,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tpulaunch.errors import LaunchError, did_you_mean
-from tpulaunch.options import build, flag, read_variables
+from tpulaunch.options import FOREIGN, build, flag, read_variables
 
 _SHORT = {"-f": "--follow", "-q": "--quiet", "-e": "--env"}
-# Flags that people bring from other launchers.
-_FOREIGN = {
-    "num_cores": "tpulaunch counts the chips itself",
-    "num_processes": "tpulaunch counts the chips itself",
-    "nproc_per_node": "tpulaunch counts the chips itself",
-    "main_training_function": "write script.py:function, or nothing",
-    "config_file": "it is --accelerate-config here",
-}
 
 
 class HelpWanted(Exception):
@@ -41,7 +33,7 @@ class Command:
     def parse(self, name: str, words: Sequence[str]) -> tuple[Any, list[str]]:
         values, operands = self._cut(name, list(words))
         if self.most_operands is not None and len(operands) > self.most_operands:
-            usage = f"tpulaunch {name} [OPTIONS] {self.operands}".strip()
+            usage = f"{name} [OPTIONS] {self.operands}".strip()
             raise LaunchError(f"Unexpected {operands[self.most_operands]!r:.80}. Usage: {usage}")
         if not values:
             return self.options(), operands  # Importing Fire would double the start-up time.
@@ -86,16 +78,16 @@ class Command:
         return values, operands
 
     def _unknown(self, name: str, spelling: str, key: str, known: list[str]) -> str:
-        message = f"`tpulaunch {name}` has no option {spelling:.80}"
-        if key in _FOREIGN and self.most_operands is None:
-            return f"{message}: {_FOREIGN[key]}."
+        message = f"`{name}` has no option {spelling:.80}"
+        if key in FOREIGN and "engine" in known:
+            return f"{message}: {FOREIGN[key]}."
         hint = did_you_mean(flag(key), map(flag, known))
         if not hint and self.most_operands is None:
             hint = " The script's own options go after its name."
-        return f"{message}.{hint or f' `tpulaunch {name} --help` lists them.'}"
+        return f"{message}.{hint or f' `{name} --help` lists them.'}"
 
     def help(self, name: str, summary: str) -> str:
-        lines = [f"Usage: tpulaunch {name} [OPTIONS] {self.operands}".rstrip(), ""]
+        lines = [f"Usage: {name} [OPTIONS] {self.operands}".rstrip(), ""]
         lines += [f"{summary[0].upper()}{summary[1:]}.", *filter(None, [self.notes]), ""]
         for field in dataclasses.fields(self.options):
             spelled = f"{flag(field.name)} {field.metadata['value']}"

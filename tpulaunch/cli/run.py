@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shlex
 import sys
 
 from tpulaunch import pipeline, script
@@ -38,34 +37,13 @@ def run(options: Options, operands: list[str]) -> int:
     host, plan = pipeline.prepare(read_script(operands), options, environ)
     if options.dry_run:
         hide = Redactor({**environ, **plan.environ}, plan.job.args)
-        shown = json.dumps(hide.data(plan.to_dict()), indent=2) if options.json else _describe(plan)
-        print(shown if options.json else hide.text(shown))
+        print(json.dumps(hide.data(plan.to_dict()), indent=2) if options.json else plan.describe())
         return 0
 
     job = Run(plan, options, host.frameworks, environ)
     if options.detach:
         return _detach(job, plan, options)
     return job.execute(Screen.of_this_process()).status
-
-
-def _describe(plan: Plan) -> str:
-    job, shown = plan.job, plan.to_dict()
-    called = f", then {job.target.function}()" if job.target.function else ""
-    libraries = dict.fromkeys(name.replace(":", ".").split(".")[0] for name in shown["preload"])
-    rows = {
-        "script": [shlex.join([job.target.argv0, *shown["args"]]) + called],
-        "engine": [f"{job.engine}: {plan.reason}"],
-        "runs as": [f"{plan.layout} on {plan.machine}"],
-        "runtime": [job.runtime],
-        "preload": [", ".join(libraries) or "nothing"],
-        "env": [repr(change) for change in plan.changes] or ["unchanged"],
-    }
-    lines = [
-        f"{'' if position else label:9}{text}"
-        for label, texts in rows.items()
-        for position, text in enumerate(texts)
-    ]
-    return "\n".join([*lines, *map(str, plan.notices)])
 
 
 def _detach(job: Run, plan: Plan, options: Options) -> int:

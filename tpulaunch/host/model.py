@@ -89,6 +89,11 @@ class Host:
             rows.insert(1, ("TPU Node", self.remote_node, "variables"))
         return rows
 
+    def _repr_html_(self) -> str:
+        from tpulaunch.host.picture import as_html
+
+        return as_html(self)
+
     def __repr__(self) -> str:
         rows = self.rows()
         width = max(len(value) for name, value, _ in rows if name != "frameworks")

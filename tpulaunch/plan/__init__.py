@@ -34,6 +34,10 @@ def make_plan(
             f"--accelerate-config would be ignored: the engine is {choice.engine}, because "
             f"{choice.reason}. Drop it, or add --engine accelerate."
         )
+    if script.sent and host.chips:
+        for name in ("PJRT_DEVICE", "JAX_PLATFORMS"):
+            if (env.get(name) or "").lower() == "cpu":
+                env.unset(name, "it keeps the caller off the chips, but the ranks need them")
     if choice.process_per_chip:
         lifting.lift(env, script.preamble)
     if choice.engine == "spmd" and not script.usage.find(engine.ENABLES_SPMD):

@@ -31,7 +31,7 @@ def review(script: Script, choice: Choice, placement: Placement) -> list[Notice]
         )
     if choice.replicates and placement.threads > 1:
         notices += _about_threads(script, choice)
-    elif choice.replicates and placement.processes > 1:
+    elif choice.replicates and placement.processes > 1 and not script.sent:
         notices += _about_seeds(script)
     return notices
 

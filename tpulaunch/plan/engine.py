@@ -12,7 +12,10 @@ from tpulaunch.script import Script
 _XLA = r"torch_xla\.(?:.+\.)?"
 _LIGHTNING = r"(lightning|pytorch_lightning|lightning_fabric)\.(.+\.)?(Trainer|Fabric|LightningCLI)"
 
-SPAWNS = rf"{_XLA}(spawn|launch|run_multiprocess)|accelerate\.(.+\.)?notebook_launcher|{_LIGHTNING}"
+SPAWNS = (
+    rf"{_XLA}(spawn|launch|run_multiprocess)|accelerate\.(.+\.)?notebook_launcher|{_LIGHTNING}"
+    r"|tpulaunch\.launch"
+)
 ENABLES_SPMD = rf"{_XLA}use_spmd"
 SPMD = rf"{ENABLES_SPMD}|{_XLA}(spmd|xla_sharding|spmd_fully_sharded_data_parallel)(\..+)?"
 TRAINER = r"(transformers|trl|sentence_transformers|setfit|optimum)\.(.+\.)?\w*Trainer"

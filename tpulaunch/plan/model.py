@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from tpulaunch.job import Job
 from tpulaunch.ranges import count
-from tpulaunch.redact import redact_args, redact_value
+from tpulaunch.redact import Redactor, redact_args, redact_value
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,6 +78,25 @@ class Plan:
     @property
     def headline(self) -> str:
         return f"{self.layout} on {self.machine}; engine {self.job.engine}: {self.reason}"
+
+    def describe(self) -> str:
+        job, shown = self.job, self.to_dict()
+        called = f", then {job.target.function}()" if job.target.function else ""
+        libraries = dict.fromkeys(name.replace(":", ".").split(".")[0] for name in shown["preload"])
+        rows = {
+            "script": [shlex.join([job.target.argv0, *shown["args"]]) + called],
+            "engine": [f"{job.engine}: {self.reason}"],
+            "runs as": [f"{self.layout} on {self.machine}"],
+            "runtime": [job.runtime],
+            "preload": [", ".join(libraries) or "nothing"],
+            "env": [repr(change) for change in self.changes] or ["unchanged"],
+        }
+        lines = [
+            f"{'' if position else label:9}{text}"
+            for label, texts in rows.items()
+            for position, text in enumerate(texts)
+        ]
+        return Redactor(self.environ, job.args).text("\n".join([*lines, *map(str, self.notices)]))
 
     def to_dict(self) -> dict[str, Any]:
         job = self.job

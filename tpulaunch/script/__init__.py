@@ -10,11 +10,11 @@ from pathlib import Path
 
 from tpulaunch.job import Target
 from tpulaunch.script import entry, preamble, target, usage
-from tpulaunch.script.modules import Finder, Module
+from tpulaunch.script.modules import Finder
 from tpulaunch.script.preamble import Preamble
 from tpulaunch.script.usage import Usage
 
-__all__ = ["Script", "read", "read_module"]
+__all__ = ["Script", "read"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Script:
     preamble: Preamble
     argument_files: Mapping[str, str]  # The text of JSON files that its arguments name.
     idle_functions: Sequence[str] = ()  # Set when it defines these and would do nothing.
+    sent: bool = False  # It is a cell or a function, which starts from its caller's random state.
 
 
 def read(
@@ -36,12 +37,7 @@ def read(
 ) -> Script:
     libraries = _library_path() if search_path is None else search_path
     found, module = target.resolve(spec, as_module, cwd, libraries)
-    return read_module(found, module, args, cwd, Finder(found.sys_path, libraries))
-
-
-def read_module(
-    found: Target, module: Module, args: Sequence[str], cwd: Path, finder: Finder
-) -> Script:
+    finder = Finder(found.sys_path, libraries)
     named = found.function is not None
     function = entry.choose(module, found.function)
     return Script(

@@ -66,7 +66,8 @@ class Module:
         return ".".join([head, *reversed(parts)])
 
     def where(self, node: ast.AST) -> str:
-        return f"{self.label}:{getattr(node, 'lineno', 1)}"
+        line = getattr(node, "lineno", None)
+        return f"{self.label}:{line}" if line else self.label
 
 
 def is_main_guard(node: ast.AST) -> bool:

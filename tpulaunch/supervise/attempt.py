@@ -55,6 +55,7 @@ class Attempt:
         self._tree = Tree(job, environ, stop.inbox, console.screen.interactive)
         self._roster = Roster(job, outputs, self._tree.streams)
         self._incidents: list[Incident] = []
+        self._results: dict[int, int] = {}
         self._active_at = time.monotonic()
         self._terminate_at = math.inf
         self._kill_at = math.inf  # Finite once the job has been told to stop.
@@ -73,6 +74,10 @@ class Attempt:
             self._outputs.drain(hurry=lambda: self._stop.signal is not None)
         failures = [incident.to_failure() for incident in self._incidents]
         self._outputs.close()
+        if not failures and not self._interrupted:
+            return Outcome("succeeded", 0, results=self._results)
+        for fd in self._results.values():
+            os.close(fd)
         if self._interrupted:
             return Outcome("interrupted", 128 + (self._stop.signal or 0))
         return Outcome.of(failures)
@@ -106,6 +111,7 @@ class Attempt:
             "rank": self._roster.on_rank,
             "importing": self._on_importing,
             "notice": lambda message: self._console.say(f"note: {message['text']}"),
+            "result": lambda message: self._results.update({message["rank"]: message["fds"][0]}),
             "failed": self._on_failure,
             "exited": self._on_exit,
             "abandoned": self._on_abandoned,

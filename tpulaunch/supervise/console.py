@@ -123,12 +123,12 @@ class Console:
     def writer(self, is_stderr: bool, prefix: str = "") -> Writer:
         return Writer(self._stderr if is_stderr else self._stdout, prefix)
 
-    def say(self, text: str) -> None:
-        self._words.put((text, True))
+    def say(self, text: str, aloud: bool = True) -> None:
+        self._words.put((text, aloud))
 
     def mention(self, text: str) -> None:
         """Say something that --quiet leaves to the transcript."""
-        self._words.put((text, not self._quiet))
+        self.say(text, aloud=not self._quiet)
 
     def close(self, patience: float | None = None) -> None:
         self._words.put(None)

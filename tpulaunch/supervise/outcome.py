@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import signal
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -59,11 +59,12 @@ class Outcome:
     state: str  # "succeeded", "failed" or "interrupted"
     status: int
     failures: Sequence[Failure] = field(default_factory=tuple)  # The cause comes first.
+    results: Mapping[int, int] = field(
+        default_factory=dict
+    )  # By rank, a notebook job's open files.
 
     @classmethod
     def of(cls, failures: Sequence[Failure]) -> Outcome:
-        if not failures:
-            return cls("succeeded", 0)
         ordered = sorted(failures, key=lambda failure: (failure.is_echo, failure.time))
         return cls("failed", ordered[0].status, ordered)
 

@@ -36,7 +36,9 @@ class Run:
         options: Options,
         frameworks: Mapping[str, str],
         environ: Mapping[str, str],
+        prints_report: bool = True,  # Of the last failure. Else the door shows it in its own way.
     ) -> None:
+        self._prints_report = prints_report
         self._plan, self._options, self._environ = plan, options, environ
         self._redactor = Redactor({**environ, **plan.environ}, plan.job.args)
         self._writer: records.RecordWriter | None = None
@@ -85,13 +87,19 @@ class Run:
                 self._writer.close()
         return outcome
 
+    def redact(self, text: str) -> str:
+        return self._redactor.text(text)
+
+    def report(self, outcome: Outcome) -> str:
+        return self.redact(outcomes.report(outcome.failures))
+
     def _announce(self) -> None:
-        plan, console, hide = self._plan, self._console, self._redactor.text
+        plan, console, hide = self._plan, self._console, self.redact
         console.mention(hide(plan.headline))
         for change in plan.changes:
             console.mention(hide(repr(change)))
         for notice in plan.notices:
-            (console.say if notice.severity == "warning" else console.mention)(hide(str(notice)))
+            console.say(hide(str(notice)), notice.severity == "warning" or not self._options.quiet)
         if self.unrecorded:
             console.say(f"warning: {self.unrecorded}")
 
@@ -104,11 +112,12 @@ class Run:
             self._update(attempts=history)
             if outcome.state != "failed":
                 break
-            self._console.say(self._redactor.text(outcomes.report(outcome.failures)))
-            if number == allowed or stop.signal:
-                break
-            if reason := outcome.failures[0].incurable:
+            reason = outcome.failures[0].incurable
+            is_last = bool(number == allowed or stop.signal or reason)
+            self._console.say(self.report(outcome), aloud=self._prints_report or not is_last)
+            if reason and number < allowed:
                 self._console.say(f"not restarting: {reason}")
+            if is_last:
                 break
             if time.monotonic() - began > _HEALTHY_AFTER:
                 back_off = 1.0

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from tpulaunch.ranges import name_all
-from tpulaunch.worker.tracebacks import is_launcher_frame
+from tpulaunch.worker.tracebacks import users_frames
 
 Frame = tuple[str, int, str]
 Stack = tuple[Frame, ...]
@@ -16,7 +16,6 @@ Stack = tuple[Frame, ...]
 _THREAD = re.compile(r"(?:Current t|T)hread 0x([0-9a-f]+)|Stack \(most recent")
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
-_SCRIPT_RUNNER = "worker/script.py"
 
 
 def parse(dump: str) -> dict[int, Stack]:
@@ -33,14 +32,7 @@ def parse(dump: str) -> dict[int, Stack]:
 
 
 def _users_own(frames: list[Frame]) -> Stack:
-    """What lies above the last engine's frame is the launch, and not the script."""
-    starts = [
-        index
-        for index, (path, _, name) in enumerate(frames)
-        if (is_launcher_frame(path) and path.endswith(_SCRIPT_RUNNER)) or name == "_thread_fn"
-    ]
-    inner = frames[starts[-1] + 1 :] if starts else frames
-    return tuple(frame for frame in inner if not is_launcher_frame(frame[0]))
+    return tuple(frames[i] for i in users_frames([(path, name) for path, _, name in frames]))
 
 
 def render(stack: Stack) -> str:

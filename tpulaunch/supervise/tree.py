@@ -40,7 +40,7 @@ class Tree:
                 stdin=None if interactive else subprocess.DEVNULL,
                 stdout=pipes[0][1],
                 stderr=pipes[-1][1],
-                pass_fds=passed,
+                pass_fds=[*passed, *filter(None, [job.parcel])],
                 start_new_session=True,  # A terminal's Ctrl-C must reach the ranks only once.
             )
         except OSError as error:

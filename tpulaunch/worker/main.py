@@ -21,6 +21,8 @@ from tpulaunch.worker.rank import attach_process, reporting, running_rank
 def main(job_fd: int, channel_fd: int, lifeline_fd: int) -> None:
     job = Job.decode(read_all(job_fd))
     os.close(job_fd)
+    if job.parcel is not None:
+        os.set_inheritable(job.parcel, False)
     channel = Channel.inherit(channel_fd)
     may_preload = keeper.keep(channel, lifeline_fd, job.preload)
 

@@ -14,7 +14,8 @@ from collections.abc import Sequence
 from tpulaunch.worker.channel import Channel
 from tpulaunch.worker.keeper import START_AFRESH
 
-_DEVICE_FILES = ("/dev/accel", "/dev/vfio/", "/dev/nvidia", "/dev/kfd")
+_TPU_FILES = ("/dev/accel", "/dev/vfio/")
+_GPU_FILES = ("/dev/nvidia", "/dev/kfd")
 
 
 def import_one(entry: str) -> None:
@@ -49,12 +50,19 @@ def import_ahead(imports: Sequence[str], channel: Channel) -> None:
 def fork_hazard() -> str | None:
     if runtime := started_runtime():
         return f"starts {runtime}"
-    for link in glob.glob("/proc/self/fd/*"):
-        with contextlib.suppress(OSError):
-            if (path := os.readlink(link)).startswith(_DEVICE_FILES):
-                return f"opens {path}"
+    if path := held_device_file():
+        return f"opens {path}"
     if threading.active_count() > 1:
         return "starts a thread, which a fork would lose"
+    return None
+
+
+def held_device_file(tpu_only: bool = False) -> str | None:
+    for link in glob.glob("/proc/self/fd/*"):
+        with contextlib.suppress(OSError):
+            path = os.readlink(link)
+            if path.startswith(_TPU_FILES) or (path.startswith(_GPU_FILES) and not tpu_only):
+                return path
     return None
 
 

@@ -40,6 +40,12 @@ def run(rank: int) -> None:
     sys.modules["__mp_main__"] = sys.modules["__main__"]
     guard_environment(job)
 
+    if job.parcel is not None:
+        from tpulaunch.worker import parcel
+
+        del module.__file__  # A cell has none, and multiprocessing would try to run it.
+        parcel.run(job.parcel, module, rank)
+        return
     if module.__package__:
         importlib.import_module(module.__package__)
     if target.module and target.function:

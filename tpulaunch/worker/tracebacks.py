@@ -5,22 +5,33 @@ from __future__ import annotations
 import json
 import os
 import traceback
+from collections.abc import Sequence
 
 from tpulaunch.worker.channel import LARGEST_MESSAGE
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 
 
-def is_launcher_frame(filename: str) -> bool:
-    return filename.startswith((PACKAGE_FOLDER, "<frozen importlib"))
+_HANDS_OVER = (f"{PACKAGE_FOLDER}worker/script.py", "/torch_xla/_internal/pjrt.py:__call__")
+
+
+def users_frames(frames: Sequence[tuple[str, str]]) -> list[int]:
+    """Given each frame's file and function, outermost first: those that are not the launch's."""
+    handovers = (
+        index
+        for index, (path, function) in enumerate(frames)
+        if path.endswith(_HANDS_OVER) or f"{path}:{function}".endswith(_HANDS_OVER)
+    )
+    inside = range(max(handovers, default=-1) + 1, len(frames))
+    return [i for i in inside if not frames[i][0].startswith((PACKAGE_FOLDER, "<frozen importlib"))]
 
 
 def users_own(error: BaseException) -> str:
     top = traceback.TracebackException.from_exception(error)
     pending = [top]
     for each in pending:
-        kept = [frame for frame in each.stack if not is_launcher_frame(frame.filename)]
-        each.stack[:] = kept
+        kept = users_frames([(frame.filename, frame.name) for frame in each.stack])
+        each.stack[:] = [each.stack[index] for index in kept]
         pending += filter(None, [each.__cause__, each.__context__])
     return _shorten("".join(top.format()))
 

@@ -64,7 +64,10 @@ def supervise(pjrt: Any) -> None:
 class _Processes(contextlib.nullcontext["_Processes"]):
     def __init__(self, max_workers: int, mp_context: Any) -> None:
         super().__init__(self)
-        self._forks = mp_context.get_start_method() == "fork"
+        job = current().job
+        # A cell's functions cannot be imported, so only a fork can hand them on.
+        cell_spawns = job.spawns_itself and job.parcel is not None
+        self._forks = cell_spawns or mp_context.get_start_method() == "fork"
 
     def map(self, function: Callable[[int], Any], indices: Iterable[int]) -> list[Any]:
         tasks = [functools.partial(function, index) for index in indices]

@@ -1,0 +1,163 @@
+"""`tpulaunch.launch`, and the part that `%%tpulaunch` shares with it."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import functools
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from tpulaunch import pipeline
+from tpulaunch.errors import LaunchError, RankError
+from tpulaunch.notebook import evidence, packing
+from tpulaunch.notebook.screen import callers_screen
+from tpulaunch.options import Options, build, flag
+from tpulaunch.supervise.outcome import Outcome
+from tpulaunch.supervise.run import Run
+from tpulaunch.worker.parcel import Parcel, Reply
+from tpulaunch.worker.preload import held_device_file, started_runtime
+
+# Someone is waiting at the stop button.
+DEFAULT_GRACE = 5
+_COMMAND_LINE_ONLY = ("detach", "json")
+
+
+def launch(
+    fn: Callable[..., Any],
+    args: Iterable[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> list[Any]:
+    """Call `fn(*args, **kwargs)` on every device, and return the results in rank order.
+
+    The ranks work on copies of everything that `fn` uses, and tensors come back on CPU. `options`
+    are those of `tpulaunch run`, as in `simulate="v5e-8"`. Raises `RankError` if a rank fails, and
+    `LaunchError` if the job cannot start.
+    """
+    if not callable(fn):
+        raise LaunchError(
+            f"launch() takes a function, not a {type(fn).__name__}. "
+            "Pass `train`, not `train()`; for a file, use `tpulaunch run`."
+        )
+    if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping | None):
+        raise LaunchError(
+            "launch() takes args as a tuple and kwargs as a dict: launch(fn, args=(x,)). "
+            "It counts the processes itself."
+        )
+    chosen = build(Options, {"grace": DEFAULT_GRACE, **options})
+    name = getattr(fn, "__name__", type(fn).__name__)
+    named = {name: fn, **{f"args[{n}]": arg for n, arg in enumerate(args)}, **(kwargs or {})}
+    parcel = Parcel(call=functools.partial(fn, *args, **(kwargs or {})))
+    mention = [ast.Expr(ast.Name(name, ast.Load()))]
+    sent = send(name, parcel, mention, vars(sys.modules["__main__"]), named, chosen, sys.argv[1:])
+
+    for rank, reply in enumerate(sent.replies):
+        for problem in reply.problems.values():
+            text = f"rank {rank} finished, but its result cannot be sent back: {problem}"
+            raise RankError(f"{text}. Return plain values, tensors or models.", rank, problem, 1)
+    results = [reply.value and reply.value["the result"] for reply in sent.replies]
+    if sent.models and results and all(result is None for result in results) and not chosen.quiet:
+        say(
+            f"note: the ranks worked on copies of {sent.models_text}. Return what you want to keep."
+        )
+    return results
+
+
+def say(text: str) -> None:
+    print(f"tpulaunch: {text}", file=sys.stderr)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sent:
+    replies: list[Reply]  # By rank; empty after a dry run.
+    models: list[str]  # The variables that held one.
+
+    @property
+    def models_text(self) -> str:
+        return ", ".join(f"`{name}`" for name in self.models)
+
+
+def send(
+    label: str,
+    parcel: Parcel,
+    body: Sequence[ast.stmt],
+    namespace: Mapping[str, Any],
+    named: Mapping[str, Any],
+    options: Options,
+    args: Sequence[str],
+) -> Sent:
+    for name in _COMMAND_LINE_ONLY:
+        if getattr(options, name):
+            raise LaunchError(f"{flag(name)} needs a script file: `!tpulaunch run train.py`.")
+    environ = dict(os.environ)
+    # The file has no name, so it is gone with the job even if this process is killed.
+    with tempfile.TemporaryFile() as file:
+        packer = packing.pack(file, parcel, namespace, named)
+        script = evidence.as_script(label, body, named, packer, args, pipeline.working_folder())
+        host, plan = pipeline.prepare(script, options, environ)
+        if options.dry_run:
+            print(plan.describe())
+            return Sent([], [])
+        if plan.job.device == "tpu":
+            _check_chips_are_free()
+        plan = dataclasses.replace(plan, job=dataclasses.replace(plan.job, parcel=file.fileno()))
+        run = Run(plan, options, host.frameworks, environ, prints_report=False)
+        with callers_screen() as screen:
+            outcome = run.execute(screen)
+
+    try:
+        _raise_unless_succeeded(outcome, run)
+        count = max(
+            [1 if plan.job.spawns_itself else plan.job.ranks, *(r + 1 for r in outcome.results)]
+        )
+        replies = [
+            packing.unpack(outcome.results[rank], packer.definitions)
+            if rank in outcome.results
+            else Reply()
+            for rank in range(count)
+        ]
+    finally:
+        for fd in outcome.results.values():
+            os.close(fd)
+    return Sent(replies, _models(named, packer))
+
+
+def _check_chips_are_free() -> None:
+    jax_backends = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", ())
+    if (held := held_device_file(tpu_only=True)) or "tpu" in jax_backends:
+        runtime = started_runtime()
+        how = " and ".join(
+            filter(None, [runtime and f"started {runtime}", held and f"has {held} open"])
+        )
+        raise LaunchError(
+            f"This kernel already holds the TPU: it {how}, and a chip has one owner at a time. "
+            "Restart the kernel, and keep whatever asks for a device (jax.devices(), "
+            "torch_xla.device(), Accelerator(), TrainingArguments()) inside the launched code."
+        )
+
+
+def _raise_unless_succeeded(outcome: Outcome, run: Run) -> None:
+    if outcome.state == "interrupted":
+        raise (
+            KeyboardInterrupt
+            if outcome.status == 128 + signal.SIGINT
+            else SystemExit(outcome.status)
+        )
+    if outcome.state == "failed":
+        first = outcome.failures[0]
+        traceback = run.redact(first.traceback)
+        raise RankError(run.report(outcome), first.rank, traceback, outcome.status)
+
+
+def _models(named: Mapping[str, Any], packer: packing.Packer) -> list[str]:
+    if not (torch := sys.modules.get("torch")):
+        return []
+    variables = dict(named)
+    for function in packer.functions:
+        variables.update(packing.variables_of(function))
+    return [name for name, value in variables.items() if isinstance(value, torch.nn.Module)]

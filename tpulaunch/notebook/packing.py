@@ -1,0 +1,170 @@
+"""Pickle a parcel into one file that every rank reads, or say which variable is in the way."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import marshal
+import os
+import pickle
+import random
+import sys
+import types
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+from tpulaunch.errors import LaunchError
+from tpulaunch.notebook import needs
+from tpulaunch.worker.parcel import Label, Parcel, Reply, main_namespace
+from tpulaunch.worker.portable import DeviceFreePickler, callers_own
+
+
+class _RanksMain(dict[str, Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return main_namespace, ()
+
+
+class Packer(DeviceFreePickler):
+    """Also notes what it meets, which tells the plan what the code uses."""
+
+    def __init__(self, file: Any, namespace: Mapping[str, Any]) -> None:
+        super().__init__(file)
+        self.globals_ref[id(namespace)] = _RanksMain()
+        self.definitions: list[Any] = []  # Sent by value.
+        self.references: list[Any] = []  # Modules, and what ranks import for themselves.
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and value.__module__ == "tqdm.notebook":
+            return getattr, (sys.modules["tqdm.std"], "tqdm")  # Ranks have no widgets.
+        if isinstance(value, types.CodeType):
+            return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop its file name.
+        reduced = super().reducer_override(value)
+        if isinstance(value, type | types.FunctionType):
+            by_value = reduced is not NotImplemented and value.__module__ != "builtins"
+            (self.definitions if by_value else self.references).append(value)
+        elif isinstance(value, types.ModuleType):
+            self.references.append(value)
+        return reduced
+
+    @property
+    def functions(self) -> list[types.FunctionType]:
+        return [each for each in self.definitions if isinstance(each, types.FunctionType)]
+
+
+def pack(
+    file: IO[bytes], parcel: Parcel, namespace: Mapping[str, Any], named: Mapping[str, Any]
+) -> Packer:
+    """`named` holds the parcel's parts under the names that the user knows them by."""
+    packer = Packer(file, namespace)
+    try:
+        packer.dump(parcel)
+        packer.dump(_label(packer, parcel, namespace))
+        file.flush()
+    except Exception as error:
+        raise LaunchError(_explain(error, named, namespace)) from None
+    return packer
+
+
+def _label(packer: Packer, parcel: Parcel, namespace: Mapping[str, Any]) -> Label:
+    definitions = list(packer.definitions)
+    files = {function.__code__.co_filename for function in packer.functions}
+    words = set[str]()
+    if parcel.cell:
+        files.add(parcel.cell[0])
+        words = needs.names_in(compile(parcel.cell[1], parcel.cell[0], "exec"))
+    # After `import a.b` the variable is `a`, and importing that alone does not give it a `b`.
+    modules = (each for each in parcel.variables.values() if isinstance(each, types.ModuleType))
+    packages = [module.__name__ for module in modules]
+    submodules = [
+        name
+        for name in list(sys.modules)
+        for package in packages
+        if name.startswith(f"{package}.") and words.issuperset(name[len(package) + 1 :].split("."))
+    ]
+    by_name = {each.__name__: each for each in definitions}
+    return Label(
+        definitions=definitions,
+        named={name: each for name, each in by_name.items() if namespace.get(name) is each},
+        sources={name: linecache.getlines(name) for name in files},
+        submodules=submodules,
+        random_states=_random_states(),
+        seed=int.from_bytes(os.urandom(4), "big"),
+    )
+
+
+def _random_states() -> dict[str, Any]:
+    states: dict[str, Any] = {"random": random.getstate()}
+    if numpy_random := sys.modules.get("numpy.random"):
+        states["numpy"] = numpy_random.get_state()
+    if torch := sys.modules.get("torch"):
+        states["torch"] = torch.get_rng_state()
+    return states
+
+
+class _Nowhere:
+    def write(self, data: bytes) -> None:
+        pass
+
+
+def why_unsendable(value: Any, namespace: Mapping[str, Any]) -> Exception | None:
+    try:
+        Packer(_Nowhere(), namespace).dump(value)
+    except Exception as error:
+        return error
+    return None
+
+
+def _explain(error: Exception, named: Mapping[str, Any], namespace: Mapping[str, Any]) -> str:
+    trail: list[str] = []
+    parts, seen, culprit = iter(named.items()), set[int](), None
+    while part := next(parts, None):
+        name, value = part
+        if id(value) not in seen and (cause := why_unsendable(value, namespace)):
+            trail.append(name)
+            seen.add(id(value))
+            parts, error, culprit = _parts_of(value), cause, value
+    if not trail:
+        return f"Cannot write the job's values: {error}. Set TMPDIR to a folder with more room."
+    via = f" (reached through {' > '.join(trail[:-1])})" if len(trail) > 1 else ""
+    return (
+        f"Cannot send `{trail[-1]}`{via} to the ranks: it is a {type(culprit).__name__}, and "
+        f"pickling says: {error}. Create it inside the launched code instead."
+    )
+
+
+def _parts_of(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, types.FunctionType):
+        yield from variables_of(value).items()
+    elif isinstance(value, functools.partial | types.MethodType):
+        yield "its function", getattr(value, "func", None) or getattr(value, "__func__", None)
+    elif isinstance(attributes := getattr(value, "__dict__", None), Mapping):
+        own = ((name, item) for name, item in attributes.items() if not name.startswith("_abc"))
+        for name, item in own:
+            if not isinstance(item, types.GetSetDescriptorType):
+                yield name, item
+        if not isinstance(value, type):
+            yield type(value).__name__, type(value)
+
+
+def variables_of(function: types.FunctionType) -> dict[str, Any]:
+    """The globals and the enclosing variables that a function uses."""
+    names = needs.globals_of(function.__code__)
+    found = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            found[name] = cell.cell_contents
+        except ValueError:
+            continue  # Not assigned yet.
+    return found
+
+
+def unpack(fd: int, definitions: list[Any]) -> Reply:
+    class Unpacker(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            return definitions.__getitem__ if found is callers_own else found
+
+    with open(fd, "rb", closefd=False) as file:
+        file.seek(0)
+        reply: Reply = Unpacker(file).load()
+    return reply

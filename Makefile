@@ -6,7 +6,7 @@ CURRENT := $(VENVS)/current
 KAGGLE := $(VENVS)/kaggle2023
 DEMO := $(VENVS)/demo
 
-.PHONY: demo test lint test-current test-kaggle-2023 bench core clean
+.PHONY: demo test lint test-current test-kaggle-2023 bench docs core clean
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/tpulaunch run --simulate v5e-8 examples/train_jax.py
@@ -32,6 +32,9 @@ endif
 
 bench: $(CURRENT)/ready
 	$(CURRENT)/bin/python benchmarks/run.py $(BENCH_ARGS)
+
+docs: $(CURRENT)/ready
+	$(CURRENT)/bin/python -m tpulaunch.diagnose.page > docs/troubleshooting.md
 
 # The wheel alone, installed as a user would install it.
 core: $(UV)

@@ -1,6 +1,7 @@
 """Each benchmark takes a scratch project and yields lines of results."""
 
 import contextlib
+import random
 import re
 import subprocess
 import sys
@@ -40,6 +41,15 @@ def kilobytes(pid, file, field):
     with contextlib.suppress(OSError, TypeError):
         return int(re.search(rf"(?m)^{field}:\s+(\d+)", Path(f"/proc/{pid}/{file}").read_text())[1])
     return 0
+
+
+def peak_megabytes(process):
+    """Waits for its end."""
+    peak = 0
+    while process.poll() is None:
+        peak = max(peak, kilobytes(process.pid, "status", "VmHWM"))
+        time.sleep(0.1)
+    return peak / 1000
 
 
 def bring_up(project, command, ranks):
@@ -160,10 +170,7 @@ def printing(project):
         with (project / "shown").open("w") as shown:
             command = ("run", "--ranks", "all", "train.py", lines)
             process = project.start(*command, on=V5E, stdout=shown, stderr=subprocess.DEVNULL)
-        peak = 0
-        while process.poll() is None:
-            peak = max(peak, kilobytes(process.pid, "status", "VmHWM"))
-            time.sleep(0.2)
+        peak = peak_megabytes(process)
         times = [
             float(t) for path in project.folder.glob("took-*") for t in path.read_text().split()
         ]
@@ -171,8 +178,28 @@ def printing(project):
         logged = sum(project.log(f"rank-{rank}").count(b"step ") for rank in range(8))
         yield (
             f"{lines:,} lines in {max(times) - min(times):.1f} s, supervisor peak "
-            f"{peak / 1000:.0f} MB, {lines - arrived} not shown, {lines - logged} not logged"
+            f"{peak:.0f} MB, {lines - arrived} not shown, {lines - logged} not logged"
         )
 
 
-BENCHMARKS = {each.__name__: each for each in (start, command_line, failure, step_time, printing)}
+def diagnosis(project):
+    rng = random.Random(0)
+    kinds = {
+        "training lines": lambda n: f"step {n}: loss {rng.random():.4f}\n",
+        "lines that never repeat": lambda _: f"%{rng.randbytes(20).hex()} = fusion(f32[8,128])\n",
+    }
+    for kind, line in kinds.items():
+        block = "".join(map(line, range(200_000))).encode()
+        for megabytes in (100, 1000):
+            with (project / "big.log").open("wb") as log:
+                log.writelines([block] * (megabytes * 10**6 // len(block)))
+            peer = seconds(project, ["grep", "-ciE", "error|traceback|step 1:|%", "big.log"])
+            began, process = time.perf_counter(), project.start("explain", "big.log")
+            peak, taken = peak_megabytes(process), time.perf_counter() - began
+            yield f"{megabytes} MB of {kind}: {taken:.1f} s, {taken / peer:.0f}x grep, {peak:.0f} MB"
+    yield f"doctor {seconds(project, [*V5E, *TPULAUNCH, 'doctor']):.2f} s, with the fake host's set-up"
+
+
+BENCHMARKS = {
+    each.__name__: each for each in (start, command_line, failure, step_time, printing, diagnosis)
+}

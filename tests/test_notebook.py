@@ -122,7 +122,7 @@ def test_the_example_notebook_runs_to_the_end(project):
     BertTokenizer({word: n for n, word in enumerate(vocabulary)}).save_pretrained("tiny")
     sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1)
     torch.manual_seed(0)
-    BertModel(BertConfig(len(vocabulary), initializer_range=0.2, **sizes)).save_pretrained("tiny")
+    BertModel(BertConfig(vocab_size=len(vocabulary), initializer_range=0.2, **sizes)).save_pretrained("tiny")
     """
     notebook = EXAMPLES / "kaggle_trainer.ipynb"
     project.finish(project.spawn([sys.executable, project.write("make.py", tiny_model), notebook]))

@@ -36,3 +36,12 @@ def prepare(script: Script, options: Options, environ: Mapping[str, str]) -> tup
             f"{count(plan.job.ranks, 'rank')}, counted from 0."
         )
     return host, plan
+
+
+def refuse_if_doomed(host: Host, plan: Plan) -> None:
+    if plan.job.device == "tpu":
+        from tpulaunch.diagnose.checks import certain_to_fail
+
+        if findings := certain_to_fail(host, plan):
+            reasons = "\n".join(finding.render() for finding in findings)
+            raise LaunchError(f"This launch would fail.\n{reasons}")

@@ -18,6 +18,8 @@ COMMANDS = {
     "run": ("run", "run a script on every chip"),
     "info": ("machine", "describe this machine's TPU"),
     "env": ("machine", "print the environment's repairs, for eval in a shell"),
+    "doctor": ("diagnosis", "check this machine, and a script, for what would fail"),
+    "explain": ("diagnosis", "name the cause and the fix of a failure in any launcher's log"),
     "ps": ("runs", "list runs"),
     "logs": ("runs", "print a run's output"),
     "stop": ("runs", "stop a run"),

@@ -40,6 +40,7 @@ def run(options: Options, operands: list[str]) -> int:
         print(json.dumps(hide.data(plan.to_dict()), indent=2) if options.json else plan.describe())
         return 0
 
+    pipeline.refuse_if_doomed(host, plan)
     job = Run(plan, options, host.frameworks, environ)
     if options.detach:
         return _detach(job, plan, options)

@@ -105,6 +105,7 @@ def send(
             return Sent([], [])
         if plan.job.device == "tpu":
             _check_chips_are_free()
+        pipeline.refuse_if_doomed(host, plan)
         plan = dataclasses.replace(plan, job=dataclasses.replace(plan.job, parcel=file.fileno()))
         run = Run(plan, options, host.frameworks, environ, prints_report=False)
         with callers_screen() as screen:

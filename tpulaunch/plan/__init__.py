@@ -77,7 +77,8 @@ def make_plan(
         overruled_writes=lifting.overruled(env, script.preamble),
         script_removes=lifting.removed(script.preamble),
     )
-    return Plan(job, choice.reason, placement.machine, env.values, env.changes(), notices)
+    changes, files = env.changes(), placement.device_files
+    return Plan(job, choice.reason, placement.machine, env.values, changes, notices, files)
 
 
 def _imports(script: Script, choice: Choice, placement: Placement) -> list[str]:

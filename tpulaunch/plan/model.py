@@ -64,6 +64,7 @@ class Plan:
     environ: Mapping[str, str]
     changes: list[Change]
     notices: list[Notice]
+    device_files: list[str]  # Of the chips that the job will open.
 
     @property
     def layout(self) -> str:

@@ -23,6 +23,7 @@ class Placement:
     threads: int = 1
     process_env: list[dict[str, str]] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
+    device_files: list[str] = field(default_factory=list)
 
 
 def place(env: Environment, host: Host, choice: Choice, options: Options) -> Placement:
@@ -87,7 +88,8 @@ def _on_tpu(env: Environment, host: Host, choice: Choice, options: Options) -> P
         env.unset("ACCELERATE_USE_CPU", "it would keep every rank on CPU")
     if choice.jax and env.get("JAX_PLATFORMS") == "":
         env.unset("JAX_PLATFORMS", "when empty, it lets JAX fall back to CPU")
-    if not choice.process_per_chip or not host.bus.generation:
-        return Placement("tpu", machine, selected, notices=notices)
-    threads = host.bus.generation.threads_per_process
-    return Placement("tpu", machine, selected, len(share.ids), threads, process_env, notices)
+    processes, threads = 1, 1
+    if choice.process_per_chip and host.bus.generation:
+        processes, threads = len(share.ids), host.bus.generation.threads_per_process
+    files = [host.bus.functions[chip].device_file or "" for chip in share.ids]
+    return Placement("tpu", machine, selected, processes, threads, process_env, notices, files)

@@ -20,7 +20,7 @@ class Preamble:
     literal_writes: list[Write] = field(default_factory=list)
     computed_writes: list[Write] = field(default_factory=list)  # Conditional ones too.
     imports: list[str] = field(default_factory=list)  # Safe to make before the script runs.
-    complete: bool = True  # False when something kept later imports out of that list.
+    written_imports: list[str] = field(default_factory=list)  # Of its own top level, every one.
 
 
 def read(script: Module, finder: Finder, skip_guard: bool) -> Preamble:
@@ -31,7 +31,12 @@ def read(script: Module, finder: Finder, skip_guard: bool) -> Preamble:
     for module, function in reader.functions:
         reader.note_imports(module, function)
     imports = list(dict.fromkeys(reader.imports))
-    return Preamble(reader.literal, reader.computed, imports, not reader.unpredictable)
+    written = [_entry(*pair) for node in script.tree.body for pair in script.imports(node)]
+    return Preamble(reader.literal, reader.computed, imports, written)
+
+
+def _entry(module: str, member: str | None) -> str:
+    return f"{module}:{member}" if member else module
 
 
 class _Reader:
@@ -107,4 +112,4 @@ class _Reader:
             self.unpredictable |= kind == "missing" and certain
             wanted = certain or imported.partition(".")[0] in _HARMLESS_LIBRARIES
             if kind == "library" and wanted and not self.unpredictable:
-                self.imports.append(f"{imported}:{member}" if member else imported)
+                self.imports.append(_entry(imported, member))

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from tpulaunch.diagnose.model import Finding
 from tpulaunch.ranges import name_all
 
 HUNG = 124  # As timeout(1) exits.
@@ -17,10 +18,6 @@ HUNG = 124  # As timeout(1) exits.
 _ECHO = re.compile(
     r"Connection (closed|reset) by peer|Socket closed|BrokenProcessPool|ChildFailedError"
     r"|gloo.*(Read error|Broken pipe|Connection refused)|Gloo \w+ failed"
-)
-_BAD_ARGUMENTS = re.compile(
-    r"arguments are not used by the HfArgumentParser|FATAL Flags parsing error"
-    r"|Could not override '|UnrecognizedFlagError"
 )
 _USAGE_STATUS = 2  # argparse, click and Fire.
 
@@ -43,22 +40,13 @@ class Failure:
     def is_echo(self) -> bool:
         return bool(_ECHO.search(self.traceback[-2000:]))
 
-    @property
-    def incurable(self) -> str | None:
-        """Why a restart would fail the same way, if it would."""
-        if {"ImportError", "SyntaxError"} & set(self.errors):
-            return f"a restart cannot cure {self.errors[0]}"
-        exited_on_usage = self.status == _USAGE_STATUS and "usage" in self.last_words.lower()
-        if exited_on_usage or _BAD_ARGUMENTS.search(self.traceback + self.last_words):
-            return "the script refused its arguments"
-        return None
-
 
 @dataclass(frozen=True)
 class Outcome:
     state: str  # "succeeded", "failed" or "interrupted"
     status: int
     failures: Sequence[Failure] = field(default_factory=tuple)  # The cause comes first.
+    findings: Sequence[Finding] = ()
     results: Mapping[int, int] = field(
         default_factory=dict
     )  # By rank, a notebook job's open files.
@@ -71,7 +59,25 @@ class Outcome:
     def to_dict(self) -> dict[str, Any]:
         kept = ("who", "rank", "host", "status", "what", "traceback", "log")
         failures = [{key: asdict(failure)[key] for key in kept} for failure in self.failures]
-        return {"state": self.state, "status": self.status, "failures": failures}
+        findings = [finding.to_dict() for finding in self.findings]
+        return {
+            "state": self.state,
+            "status": self.status,
+            "failures": failures,
+            "findings": findings,
+        }
+
+    @property
+    def incurable(self) -> str | None:
+        """Why a restart would fail the same way, if it would."""
+        first = self.failures[0]
+        if {"ImportError", "SyntaxError"} & set(first.errors):
+            return f"a restart cannot cure {first.errors[0]}"
+        if first.status == _USAGE_STATUS and "usage" in first.last_words.lower():
+            return "the script refused its arguments"
+        if self.findings and self.findings[0].permanent:
+            return f"a restart cannot cure {self.findings[0].id}"
+        return None
 
 
 def signal_name(number: int) -> str:
@@ -91,10 +97,10 @@ def describe_death(code: int, out_of_memory: bool) -> tuple[int, str]:
     return 128 - code, f"was killed by {signal_name(-code)}" + (f" ({meaning})" if meaning else "")
 
 
-def report(failures: Sequence[Failure]) -> str:
+def report(outcome: Outcome) -> str:
     """The first failure in full, with those like it folded in; then a line for each other kind."""
     groups: defaultdict[object, list[Failure]] = defaultdict(list)
-    for failure in failures:
+    for failure in outcome.failures:
         places = re.findall(r'^ *File ".*", line \d+', failure.traceback, re.MULTILINE)
         groups[(failure.what, *places)].append(failure)
     alike, *later = groups.values()
@@ -112,6 +118,8 @@ def report(failures: Sequence[Failure]) -> str:
     if len({_message(failure) for failure in alike}) > 1:
         lines.append("The other ranks' messages differ; each is in its log.")
     lines += [f"Later, {_names(group)}: {_message(group[0])}" for group in later[:5]]
+    for finding in outcome.findings:
+        lines.append(finding.render(with_evidence=finding.evidence not in "\n".join(lines)))
     if first.log:
         lines.append(f"Log: {first.log}")
     return "\n".join(lines)

@@ -125,7 +125,8 @@ class Roster:
     def working(self) -> list[Process]:
         """The live processes that run the user's code."""
         live = (process for process in self.processes.values() if process.alive)
-        return [process for process in live if not (process.is_driver and self._job.replicates)]
+        only_an_engine = self.driver if self._job.replicates else None
+        return [process for process in live if process.ranks or process is not only_an_engine]
 
     def has_ranks(self) -> bool:
         return any(process.ranks for process in self.processes.values())

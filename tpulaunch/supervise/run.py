@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import platform
+import shlex
 import socket
 import time
 from collections.abc import Mapping
@@ -91,7 +92,7 @@ class Run:
         return self._redactor.text(text)
 
     def report(self, outcome: Outcome) -> str:
-        return self.redact(outcomes.report(outcome.failures))
+        return self.redact(outcomes.report(outcome))
 
     def _announce(self) -> None:
         plan, console, hide = self._plan, self._console, self.redact
@@ -112,7 +113,7 @@ class Run:
             self._update(attempts=history)
             if outcome.state != "failed":
                 break
-            reason = outcome.failures[0].incurable
+            reason = outcome.incurable
             is_last = bool(number == allowed or stop.signal or reason)
             self._console.say(self.report(outcome), aloud=self._prints_report or not is_last)
             if reason and number < allowed:
@@ -143,7 +144,13 @@ class Run:
         if record:
             environ["TPULAUNCH_RUN_ID"] = record.id
         outputs = Outputs(self._console, record.logs_of(number) if record else None, self._open_log)
-        return Attempt(job, environ, timing, self._console, outputs, stop).run()
+        outcome = Attempt(job, environ, timing, self._console, outputs, stop).run()
+        if not outcome.failures:
+            return outcome
+        from tpulaunch.supervise.autopsy import examine  # The rules load only when they are needed.
+
+        command = shlex.join([job.target.argv0, *redact_args(job.args)])
+        return dataclasses.replace(outcome, findings=examine(outcome.failures[0], command))
 
     def _open_log(self, path: Path | None) -> LogFile:
         def complain(error: OSError) -> None:

@@ -7,12 +7,13 @@ and gets the whole of Python's shutdown: atexit handlers, joined threads, flushe
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import os
 import pickle
 import sys
 
 from tpulaunch.job import Job
-from tpulaunch.worker import keeper, nursery, patches, preload, script
+from tpulaunch.worker import keeper, nursery, patches, preload, script, threads
 from tpulaunch.worker.channel import Channel, read_all
 from tpulaunch.worker.context import Context, install
 from tpulaunch.worker.rank import attach_process, reporting, running_rank
@@ -42,16 +43,22 @@ def main(job_fd: int, channel_fd: int, lifeline_fd: int) -> None:
 def _drive(job: Job) -> int:
     attach_process(index=None)
     with reporting() as outcome:
-        if job.driver_is_rank:
+        if job.driver_is_rank or _engine_is_missing(job):
             with running_rank(0):
                 script.run(0)
         elif job.spawns_itself:
             script.run(0)
         else:
             importlib.import_module(f"tpulaunch.worker.engines.{job.engine}").drive(job)
-    if job.replicates:
+    if job.replicates and not threads.this_rank():
         os._exit(outcome.status)  # It ran none of the user's code, and torch is slow to unload.
     return outcome.status
+
+
+def _engine_is_missing(job: Job) -> bool:
+    """A script may use its TPU code only where that is installed, so a laptop runs it plainly."""
+    package = {"xmp": "torch_xla", "accelerate": "accelerate"}.get(job.engine)
+    return bool(job.device == "cpu" and package and not importlib.util.find_spec(package))
 
 
 def _carry_out(order: nursery.Order) -> int:

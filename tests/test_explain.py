@@ -1,0 +1,255 @@
+import gzip
+import io
+import itertools
+import json
+import random
+import sys
+import textwrap
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from rig import needs
+from rig.project import REPO, fake_host
+from tpulaunch.diagnose import logtext
+from tpulaunch.diagnose.explain import explain
+from tpulaunch.diagnose.page import troubleshooting
+from tpulaunch.diagnose.rules import RULES
+
+LINES = (Path(__file__).with_name("data") / "messages.txt").read_text().splitlines()[1:]
+MESSAGES = [tuple(line.split("  ", 1)) for line in LINES]
+NOISE = """\
+E external/local_xla/cuda_dnn.cc:9261] Unable to register cuDNN factory: Attempting to register
+AttributeError: 'MessageFactory' object has no attribute 'GetPrototype'
+INFO:jax._src.xla_bridge:Unable to initialize backend 'tpu': INTERNAL: Failed to open libtpu.so
+WARNING: Retrying after NewConnectionError: [Errno -3] Temporary failure in name resolution
+WARNING:root:Unsupported nprocs (8), ignoring...
+Could not open the log file '/tmp/tpu_logs/tpu_driver.INFO': Permission denied
+config: {'logging_nan_inf_filter': True, 'on_preempted': 'resume', 'loss': 'nanogpt'}
+tpulaunch: set TPU_WORKER_HOSTNAMES=localhost (was 'unexpected worker hostname'): 1 host
+ 50%|█████     | 1/2 [00:01<00:01]\r100%|██████████| 2/2 [00:02<00:00]
+Exception ignored in: <function _MultiProcessingDataLoaderIter.__del__ at 0x7f00>
+Traceback (most recent call last):
+  File "dataloader.py", line 1479, in __del__
+    self._shutdown_workers()
+AssertionError: can only test a child process
+"""
+TRACEBACK = """\
+Traceback (most recent call last):
+  File "train.py", line 9, in <module>
+    main()
+  File "train.py", line 5, in main
+    step(batch)
+TypeError: step() missing 1 required positional argument: 'labels'
+"""
+
+
+def findings(log):
+    return explain(logtext.pieces(io.BytesIO(log if isinstance(log, bytes) else log.encode())))
+
+
+def errors(log):
+    return [each.id for each in findings(log) if each.severity == "error"]
+
+
+def notebook(text):
+    cell = {"source": ["# Expected 4 worker addresses, got 1"], "outputs": [{"text": [text]}]}
+    return json.dumps({"cells": [cell]})
+
+
+def prefixed(prefix):
+    return lambda text: textwrap.indent(text, prefix)
+
+
+FORMS = {
+    "colour": lambda text: text.replace(": ", "\x1b[0;31m:\x1b[0m "),
+    "crlf and bom": lambda text: "\ufeff" + text.replace("\n", "\r\n\r\n"),
+    "rank": prefixed("[rank3]: "),
+    "time and rank": prefixed("2026-01-02T03:04:05.678Z [default1]:"),
+    "kaggle": prefixed("120.5s\t33\t"),
+    "journal": prefixed("Jan  2 03:04:05 my-tpu python[77]: "),
+    "json lines": lambda text: "\n".join(json.dumps({"log": x}) for x in text.splitlines(True)),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
+    "gzip, cut short": lambda text: gzip.compress(text.encode())[:-4],
+    "notebook": notebook,
+}
+
+
+def test_every_rule_has_a_message():
+    assert [name for name, _ in MESSAGES] == [rule.id for rule in RULES]
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"), list(zip(RULES, MESSAGES, strict=False)), ids=[r.id for r in RULES]
+)
+def test_each_rule_in_every_form(rule, message):
+    log = f"step 1\n{message[1]}\n"
+    for name, form in {"plain": str, **FORMS}.items():
+        first = findings(form(log))[0]
+        assert (first.id, first.cause) == (rule.id, rule.cause), name
+        assert "{" not in first.fix
+    assert findings(log)[0].evidence == message[1]
+    if rule.severity == "error":
+        assert errors(NOISE + log)[0] == rule.id
+
+
+def test_a_message_is_found_wherever_it_was_wrapped():
+    rng = random.Random(0)
+    for name in ("worker-addresses-mismatch", "hbm-oom", "torch-xla-abi-mismatch", "fp16-on-tpu"):
+        message = dict(MESSAGES)[name]
+        for _ in range(20):
+            width = rng.randint(20, 80)
+            wrapped = "\n".join(message[at : at + width] for at in range(0, len(message), width))
+            assert errors(wrapped)[0] == name, wrapped
+
+
+@pytest.mark.parametrize("form", [str, *FORMS.values()], ids=["plain", *FORMS])
+def test_noise_is_never_blamed_and_an_unknown_error_is_shown_once(form):
+    assert errors(form(NOISE)) == []
+    first, *rest = findings(form(NOISE + TRACEBACK * 3))
+    assert first.id == "unrecognised-error" and first.evidence.count("TypeError") == 1
+    assert "step(batch)" in first.evidence and all(each.severity != "error" for each in rest)
+
+
+def test_tracebacks_that_are_interleaved_joined_or_from_ipython():
+    ranks = [prefixed(f"[rank{rank}]: ")(TRACEBACK).splitlines(True) for rank in range(3)]
+    assert (
+        findings("".join(itertools.chain(*zip(*ranks, strict=True))))[0].evidence
+        == TRACEBACK.strip()
+    )
+    assert findings(" ".join(TRACEBACK.split()))[0].evidence.endswith(TRACEBACK.splitlines()[-1])
+    ipython = """\
+KeyError                                  Traceback (most recent call last)
+Cell In[3], line 2
+      1 print("Expected 4 worker addresses, got 1")
+----> 2 batch["x"]
+
+KeyError: 'x'
+"""
+    assert errors(ipython) == ["unrecognised-error"]
+
+
+@pytest.mark.parametrize(
+    ("assertion", "hint"),
+    [("t >= 0 && t < n_classes", "num_labels"), ("srcIndex < srcSelectDimSize", "embeddings")],
+)
+def test_a_cuda_assertion_outranks_its_side_effects(assertion, hint):
+    later = (
+        TRACEBACK.rsplit("TypeError")[0]
+        + "RuntimeError: CUDA error: CUBLAS_STATUS_NOT_INITIALIZED\n"
+    )
+    asserted = f"thread: [0,0,0] Assertion `{assertion}` failed.\n" * 50
+    for log in (asserted + later, later + asserted):
+        (only,) = findings(log)
+        assert hint in only.fix and 'CUDA_VISIBLE_DEVICES="" python train.py' in only.fix
+
+
+def test_a_warning_is_the_error_only_when_the_log_shows_that_it_was_fatal():
+    waiting = dict(MESSAGES)["pod-partial-launch"] + "\n"
+    assert errors(waiting) == ["pod-partial-launch"] and errors(waiting + "step\n" * 30) == []
+    assert errors(NOISE + "ERROR: No matching distribution found for peft\n") == ["no-internet"]
+
+
+def test_a_long_log_streams_in_flat_memory_and_loses_nothing_at_a_boundary():
+    steps = "".join(f"step {n}: loss 0.{n}\n" for n in range(40_000))
+    pieces = [*[steps] * 30, steps + "Expected 8 worker\n", "addresses, got 1\n", *[steps] * 30]
+    tracemalloc.start()
+    found = explain(iter(pieces))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert [each.id for each in found] == ["worker-addresses-mismatch"] and peak < 30e6
+
+
+@pytest.mark.parametrize(
+    "filler", ["x", "loss ", "[0] ", "Attempting to allocate ", '{"log": "', "a."]
+)
+def test_a_huge_line_is_survived(filler):
+    (only,) = findings(filler * (3_000_000 // len(filler)) + " Missing XLA configuration")
+    assert only.id == "xrt-leftovers" and len(only.evidence) < 3100
+
+
+def test_junk_gives_nothing():
+    rng = random.Random(0)
+    for junk in (b"", b"\x1f\x8b", b'{"cells": 3}', *(rng.randbytes(5000) for _ in range(20))):
+        assert findings(junk) == []
+
+
+def test_the_troubleshooting_page_is_current():
+    assert (REPO / "docs/troubleshooting.md").read_text() == troubleshooting(), "run `make docs`"
+
+
+def test_run_explains_its_own_failure_and_does_not_retry_it(project):
+    project.write("train.py", f"print('ran')\nraise RuntimeError({dict(MESSAGES)['hbm-oom']!r})")
+    result = project.run("--max-restarts", "2", "train.py", status=1)
+    assert result.stdout == "ran\n" and "fix: Halve the per-device batch" in result.stderr
+    (first, *_) = project.json("explain", "--json")["findings"]
+    assert first["id"] == "hbm-oom" and set(first) == {"id", "severity", "evidence", "cause", "fix"}
+    piped = project.finish(project.start("explain", "-", stdin=-1), input="all is well\n")
+    assert piped.stdout.startswith("No rule matches")
+    assert "No such file" in project.refused("explain", "missing.log")
+
+
+XLA = "import torch, torch_xla, torch_xla.core.xla_model as xm\n"
+XMP = XLA + "import torch_xla.distributed.xla_multiprocessing as xmp\n"
+PYTHON, ACCELERATE = [sys.executable], [sys.executable, "-m", "accelerate.commands.launch", "--tpu"]
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--nproc-per-node=3",
+    "--master-addr=127.0.0.1",
+]
+ON_TPU = [*fake_host("v5litepod-1", "env", compute=False), "env"]
+PROVOKED = [
+    ("nprocs-unsupported", PYTHON, XMP + "xmp.spawn(print, nprocs=8)"),
+    ("runtime-initialized-before-spawn", PYTHON, XMP + "torch_xla.device(); xmp.spawn(print)"),
+    ("unpicklable-object", PYTHON, XMP + "xmp.spawn(lambda index: 0)"),
+    ("broken-process-pool", PYTHON, XMP + "import os; xmp.spawn(os._exit, start_method='fork')"),
+    ("torch-xla-api-drift", PYTHON, XLA + "xm.xrt_world_size()"),
+    ("pjrt-device-unset", ["env", "PJRT_SELECT_DEFAULT_DEVICE=0", *PYTHON], XLA + "torch_xla.device()"),
+    ("fused-optimizer", PYTHON, XLA + "p = torch.ones(1, device='xla', requires_grad=True)\n"
+        "p.sum().backward(); torch.optim.AdamW([p], fused=True).step()"),
+    ("torch-compile-backend", PYTHON, XLA + "torch.compile(torch.nn.Linear(2, 2).to('xla'))"
+        "(torch.ones(2, 2, device='xla'))"),
+    ("gradient-checkpointing-on-xla", PYTHON, XLA + "from torch.utils.checkpoint import checkpoint\n"
+        "checkpoint(abs, torch.ones(1, device='xla', requires_grad=True), use_reentrant=False)"),
+    ("fp16-on-tpu", PYTHON, "import accelerate; accelerate.Accelerator(mixed_precision='fp16')"),
+    ("entry-point-not-found", ACCELERATE, ""),
+    ("entry-point-not-found", [*ACCELERATE, "--main_training_function=main", "gone.py"], ""),
+    ("unrecognised-error", TORCHRUN, "len(3)"),
+    ("arguments-break-in-workers", [*PYTHON, "-m", "torch.distributed.launch"],
+        "import argparse; argparse.ArgumentParser().parse_args()"),
+    ("arguments-break-in-workers", PYTHON, "from absl import flags; flags.DEFINE_bool('x', 0, '').value"),
+    ("port-in-use", PYTHON, "import socket, torch.distributed as dist\n"
+        "s = socket.create_server(('::', 0), family=socket.AF_INET6, dualstack_ipv6=True)\n"
+        "dist.TCPStore('localhost', s.getsockname()[1], 1, True)"),
+    ("jax-distributed-init-late", PYTHON, "import jax; jax.devices('cpu'); jax.distributed.initialize()"),
+    ("coordinator-timeout", PYTHON, "import jax\n"
+        "jax.distributed.initialize('127.0.0.1:9', 2, 1, initialization_timeout=1)"),
+    ("notebook-function-not-importable", [*PYTHON, "-c", "import multiprocessing as m\ndef f(): 0\n"
+        "m.get_context('spawn').Process(target=f).start()"], ""),
+    ("disk-full", PYTHON, "open('/dev/full', 'wb', 0).write(b'x')"),
+    ("missing-module", PYTHON, "import not_installed"),
+    ("bad-arguments", PYTHON, "import argparse; argparse.ArgumentParser().parse_args(['-x'])"),
+    ("pod-ssh-failure", ["ssh", "-F", "/dev/null", "-p", "9", "127.0.0.1"], ""),
+    ("worker-addresses-mismatch", [*fake_host("v3-8", compute=False), *PYTHON],
+        XMP + "xmp.spawn(print, start_method='fork')"),
+    ("worker-hostnames-invalid", [*ON_TPU, "TPU_WORKER_HOSTNAMES=WARNING: no hosts", *PYTHON],
+        XLA + "torch_xla.device()"),
+    ("unknown-libtpu-flag", [*ON_TPU, "LIBTPU_INIT_ARGS=--xla_made_up=1", *PYTHON],
+        XLA + "torch_xla.device()"),
+    ("bad-tpu-variable", [*ON_TPU, "TPU_PROCESS_BOUNDS=2,2,1,2", *PYTHON], XMP + "xmp.spawn(print)"),
+]  # fmt: skip
+
+
+@needs.torch_xla
+@pytest.mark.parametrize(
+    ("name", "command", "source"), PROVOKED, ids=[case[0] for case in PROVOKED]
+)
+def test_failures_provoked_from_the_real_libraries(project, name, command, source):
+    project.write("train.py", source)
+    process = project.spawn([*command, "train.py"], stderr=-2, env={"TPU_LOG_DIR": "disabled"})
+    log = project.finish(process, status=None).stdout
+    assert errors(log)[:1] == [name], log[-3000:]

@@ -1,0 +1,80 @@
+"""`doctor --deep`: try the real thing, in a job of its own that a timeout can end."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from tpulaunch.diagnose.explain import explain
+from tpulaunch.diagnose.model import Finding
+from tpulaunch.diagnose.rules import finding
+from tpulaunch.script import Script
+from tpulaunch.worker import probes
+
+_TIMED_OUT = None
+
+
+def _launch(probe: str, timeout: float, options: list[str], *args: str) -> tuple[int | None, str]:
+    path = Path(probes.__file__).with_name(f"{probe}.py")
+    command = [sys.executable, "-m", "tpulaunch", "run", "--quiet", "--no-cache", "--grace", "1"]
+    with tempfile.TemporaryDirectory() as records:
+        job = subprocess.Popen(
+            [*command, *options, str(path), *args],
+            env={**os.environ, "TPULAUNCH_HOME": records},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+        )
+        try:
+            output = job.communicate(timeout=timeout)[0]
+            return job.returncode, output
+        except subprocess.TimeoutExpired:
+            job.terminate()
+            return _TIMED_OUT, job.communicate()[0]
+
+
+def _known_cause(output: str) -> list[Finding]:
+    return [each for each in explain([output]) if each.severity == "error"][:1]
+
+
+def check_runtime(framework: str, timeout: float, passed: list[str]) -> Iterator[Finding]:
+    status, output = _launch(f"{framework}_sum", timeout, [])
+    result = re.search(r"devices=(\d+) sum=(\d+)", output)
+    if status == 0 and result and result[1] == result[2]:
+        passed.append(f"{framework} started, and summed over {result[1]} device(s)")
+    elif status is _TIMED_OUT:
+        evidence = f"{framework} had not finished one collective after {timeout:g} s"
+        yield finding("runtime-failed-to-start", evidence, fix="Try a longer --timeout.")
+    else:
+        evidence = "\n".join(output.strip().splitlines()[-8:])
+        fallback = finding("runtime-failed-to-start", evidence, fix="Read the newest log there.")
+        yield from _known_cause(output) or [fallback]
+
+
+def check_imports(script: Script, timeout: float, passed: list[str]) -> Iterator[Finding]:
+    on_cpu = ["--engine", "python", "--env", "PJRT_DEVICE=CPU", "--env", "JAX_PLATFORMS=cpu"]
+    order = json.dumps([script.target.sys_path, script.preamble.written_imports])
+    status, output = _launch("imports", timeout, on_cpu, order)
+    module = ["nothing", *re.findall(r"(?m)^importing=(.*)", output)][-1]
+    if started := re.search(r"(?m)^started=(.*)", output):
+        rule = (
+            "fork-after-device-init" if "CUDA" in started[1] else "runtime-initialized-before-spawn"
+        )
+        fix = f"Move `import {module}`, or its device call, into the function that the ranks run."
+        yield finding(rule, f"importing {module} starts {started[1]}", "warning", fix)
+    elif status is _TIMED_OUT:
+        evidence = f"importing {module} had not finished after {timeout:g} s"
+        yield finding("unrecognised-error", evidence, "warning", "Try a longer --timeout.")
+    elif status:
+        yield from _known_cause(output) or [
+            finding("unrecognised-error", f"importing {module} failed")
+        ]
+    else:
+        passed.append("the script's imports start no device")

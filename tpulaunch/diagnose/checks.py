@@ -1,0 +1,133 @@
+"""The checks of `doctor`, and the few of them that `run` makes first."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from tpulaunch.diagnose import machine, versions
+from tpulaunch.diagnose.model import Finding, worst_first
+from tpulaunch.diagnose.rules import finding
+from tpulaunch.errors import LaunchError
+from tpulaunch.host import Host
+from tpulaunch.host.packages import LIBPYTHON, loader_finds_libpython, release
+from tpulaunch.options import Options
+from tpulaunch.plan import Plan, arguments, engine
+from tpulaunch.plan.engine import Choice
+from tpulaunch.plan.environment import Environment
+from tpulaunch.plan.placement import place
+from tpulaunch.script import Script
+
+# What torch_xla has removed: the name, the release that lacks it, and what to write instead.
+_REMOVED = (
+    (r"torch_xla\.core\.xla_model\.xrt_world_size", (2, 7), "torch_xla.runtime.world_size()"),
+    (r"torch_xla\.core\.xla_model\.get_ordinal", (2, 7), "torch_xla.runtime.global_ordinal()"),
+    (r"torch_xla\.runtime\.using_pjrt", (2, 5), "True"),
+    (r"torch_xla\.distributed\.xla_dist.*", (2, 1), "`tpulaunch run --all-hosts`"),
+    (r"torch_xla\.experimental\.pjrt(\..+)?", (2, 9), "torch_xla.runtime"),
+    (r"torch_xla\.experimental\.xla_sharding.*", (2, 9), "torch_xla.distributed.spmd"),
+)
+_RULE_OF_VARIABLE = (
+    (("TPU_PROCESS_ADDRESSES", "CLOUD_TPU_TASK_ID"), "worker-addresses-mismatch"),
+    (("TPU_WORKER_HOSTNAMES", "TPU_WORKER_ADDRS"), "worker-hostnames-invalid"),
+    (("XLA_USE_SPMD",), "spmd-with-multiprocess"),
+)
+
+
+def choice_for(script: Script | None, host: Host, environ: Mapping[str, str]) -> Choice:
+    if script:
+        return engine.choose(script, Environment(environ, {}), "auto")
+    only_jax = "jax" in host.frameworks and "torch_xla" not in host.frameworks
+    return Choice.named("jax" if only_jax else "xmp", "")
+
+
+def examine(
+    host: Host, environ: Mapping[str, str], script: Script | None, root: Path = Path("/")
+) -> list[Finding]:
+    choice = choice_for(script, host, environ)
+    used = "torch_xla" if choice.torch_xla else "jax" if choice.engine == "jax" else None
+    findings = [
+        *machine.check(host, environ, root),
+        *versions.check(host, environ, used if script else None),
+        *_variables(host, environ, choice),
+    ]
+    if choice.torch_xla and "torch_xla" in host.frameworks:
+        findings += _libpython(host, environ, root)
+    if script:
+        findings += _script(script, host, choice)
+    return worst_first(findings)
+
+
+def _variables(host: Host, environ: Mapping[str, str], choice: Choice) -> Iterator[Finding]:
+    """Whatever `run` would have to repair. It is a warning, because `run` does."""
+    if not host.bus.usable:
+        return
+    env = Environment(environ, {})
+    try:
+        placement = place(env, host, choice, Options())
+    except LaunchError as refusal:
+        yield finding("bad-tpu-variable", "`tpulaunch run` would refuse", fix=str(refusal))
+        return
+    if placement.device != "tpu":
+        yield finding("bad-tpu-variable", placement.notices[0].text, "warning", "Unset it.")
+    groups: dict[str, list[str]] = {}
+    for change in env.changes():
+        missing = change.old is None and change.name != "TPU_SKIP_MDS_QUERY"
+        if missing or change.name == "LD_LIBRARY_PATH" or change.name.startswith("XRT_"):
+            continue
+        rules = (rule for names, rule in _RULE_OF_VARIABLE if change.name in names)
+        groups.setdefault(next(rules, "bad-tpu-variable"), []).append(repr(change))
+    fix = '`tpulaunch run` repairs this. For another launcher: eval "$(tpulaunch env)"'
+    for rule, changes in groups.items():
+        yield finding(rule, "\n".join(f"would {change}" for change in changes), "warning", fix)
+
+
+def _libpython(host: Host, environ: Mapping[str, str], root: Path) -> Iterator[Finding]:
+    if host.libpython_folder:
+        fix = (
+            "`tpulaunch run` repairs this. For another launcher: "
+            f"export LD_LIBRARY_PATH={host.libpython_folder}:$LD_LIBRARY_PATH"
+        )
+        yield finding("libpython-missing", f"{LIBPYTHON} is off the loader's path", "warning", fix)
+    elif not loader_finds_libpython(environ, root):
+        package = LIBPYTHON.partition(".so")[0]
+        yield finding("libpython-missing", f"no {LIBPYTHON}", fix=f"sudo apt-get install {package}")
+
+
+def _script(script: Script, host: Host, choice: Choice) -> Iterator[Finding]:
+    torch_xla = host.frameworks.get("torch_xla")
+    for pattern, gone_in, replacement in _REMOVED:
+        if release(torch_xla) >= gone_in and (use := script.usage.find(pattern)):
+            evidence = f"{use} is not in torch_xla {torch_xla}"
+            yield finding("torch-xla-api-drift", evidence, fix=f"Use {replacement}.")
+    if (
+        torch_xla
+        and release(torch_xla) < (2, 5)
+        and (use := script.usage.find(r"torch_xla\.launch"))
+    ):
+        evidence = f"{use} is not yet in torch_xla {torch_xla}"
+        yield finding("torch-xla-api-drift", evidence, fix=versions.install_line("torch_xla", host))
+    if choice.spawns_itself and script.usage.find(engine.ENABLES_SPMD):
+        yield finding("spmd-with-multiprocess", choice.reason, "warning", "Drop the spawn.")
+    for problem in arguments.problems(script, host.frameworks) if choice.torch_xla else ():
+        offer = ", or use tpulaunch run --fix-args" if problem.fixable else ""
+        yield finding(problem.rule, problem.subject, "warning", f"{problem.fix}{offer}.")
+
+
+def certain_to_fail(host: Host, plan: Plan) -> list[Finding]:
+    job = plan.job
+    if job.device != "tpu":
+        return []
+    findings = list(machine.access(plan.device_files))
+    for package in ("torch_xla", "accelerate")[: {"xmp": 1, "accelerate": 2}.get(job.engine, 0)]:
+        own_path = "PYTHONPATH" in {change.name for change in plan.changes}
+        if not own_path and not importlib.util.find_spec(package):
+            line = versions.install_line(package, host)
+            findings.append(finding("missing-module", f"{package} is not installed", fix=line))
+    if job.replicates or job.engine == "spmd":
+        findings += versions.torch_pair(host)
+    if job.engine != "python":
+        framework = "jax" if job.engine == "jax" else "torch_xla"
+        findings += versions.libtpu_and_chip(host, framework, plan.environ)
+    return [each for each in findings if each.severity == "error"]

@@ -1,0 +1,137 @@
+"""Read a log as people really save it, and hand it on as clean lines, a bounded piece at a time."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import IO, Any
+
+from tpulaunch.errors import LaunchError
+
+PIECE = 1 << 20
+MAX_NOTEBOOK = 256 << 20
+_LONGEST_LINE = 1000
+
+_NOTEBOOK = re.compile(r'\s*\{\s*"(cells|metadata|nbformat)"\s*:')
+_COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b|\^\[|\ufffd)\[[0-9;?]{0,40}[A-Za-z]|\[[0-9;]{1,12}m")
+# Kaggle's downloaded logs, Docker's and Cloud Logging's hold each line in a JSON field.
+_JSON_LINE = re.compile(r'"(?:data|log|message|textPayload)" ?: ?("(?:[^"\\\n]|\\.){0,20000}")')
+# Where a traceback pasted as one line had its line ends.
+_LOST_BREAK = re.compile(
+    r'(?: |\\n)(?=Traceback \(most|File "|[\w.]{0,99}(?:Error|Exception|Interrupt): )'
+)
+_TIME = (
+    r"\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,]{0,10}(?:Z|[+-]\d\d:?\d\d| UTC)?\]?:?"
+    r"|\[?\d\d:\d\d:\d\d[\d.,]{0,10}\]?|\d{1,7}\.\ds\s\d{1,9}"
+    r"|[A-Z][a-z]{2} [ \d]\d \d\d:\d\d:\d\d \S{1,99} \S{1,99}:"
+)
+_SPEAKER = (
+    r"\[(?:rank|default|host|worker|process|pod/|slice)[^\]\n]{0,99}\]:?|\[\d{1,5}(?:,\d{1,5})?\]"
+    r"(?:<std\w{3}>)?:?|\([^()\n]{0,99}(?:pid|rank)=[^()\n]{0,99}\)| {0,3}\d{1,4}:(?= )"
+)
+_PREFIX = re.compile(rf"(?:(?:{_TIME}|(?P<speaker>{_SPEAKER})|>(?= )|[│┃])[ \t]?){{1,4}}")
+
+Line = tuple[str, str]  # Who wrote it, if it says, and its text.
+
+
+def pieces(file: IO[bytes]) -> Iterator[str]:
+    """The log's text, cut at line ends wherever it has any."""
+    blocks = iter(lambda: file.read(PIECE), b"")
+    first = next(blocks, b"")
+    blocks = chain([first], blocks)
+    texts = _decode(_gunzip(blocks) if first[:2] == b"\x1f\x8b" else blocks)
+    head = next(texts, "")
+    texts = chain([head], texts)
+    held = ""
+    for text in _notebook_outputs(texts) if _NOTEBOOK.match(head) else texts:
+        text = held + text
+        cut = max(text.rfind("\n"), text.rfind("\r")) + 1
+        cut = cut if len(text) - cut < PIECE else len(text)
+        held = text[cut:]
+        yield text[:cut]
+    yield held
+
+
+def _gunzip(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """A file that is cut short or damaged gives what it can."""
+    inflater = zlib.decompressobj(wbits=31)
+    with contextlib.suppress(zlib.error):
+        for block in blocks:
+            while block:
+                yield inflater.decompress(block, PIECE)
+                block = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+                inflater = zlib.decompressobj(wbits=31) if inflater.eof else inflater
+        yield inflater.flush()
+
+
+def _decode(blocks: Iterator[bytes]) -> Iterator[str]:
+    first = next(blocks, b"")
+    sample, encoding = first[:400], "utf-8-sig"
+    if sample[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        encoding = "utf-16"
+    elif len(sample) / 3 < sample.count(0) < len(sample) * 0.6:
+        encoding = "utf-16-le" if sample[1::2].count(0) > sample[::2].count(0) else "utf-16-be"
+    decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
+    return (decoder.decode(block) for block in chain([first], blocks))
+
+
+def _notebook_outputs(texts: Iterable[str]) -> Iterator[str]:
+    """What the cells printed. Their source may quote an error that never happened."""
+    parts, size = [], 0
+    for text in texts:
+        parts.append(text)
+        if (size := size + len(text)) > MAX_NOTEBOOK:
+            raise LaunchError(
+                f"This notebook is over {MAX_NOTEBOOK >> 20} MiB. Save the failing cell's output "
+                "as text, and explain that."
+            )
+    try:
+        cells = json.loads("".join(parts))["cells"]
+        outputs = [_output_text(output) for cell in cells for output in cell.get("outputs", [])]
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        outputs = [part.replace("\\n", "\n") for part in parts]  # Damaged, or no notebook.
+    for output in outputs:
+        yield from (output[start : start + PIECE] for start in range(0, len(output), PIECE))
+
+
+def _output_text(output: dict[str, Any]) -> str:
+    if output.get("output_type") != "error":
+        return "".join(output.get("text", "")).rstrip("\n") + "\n"
+    summary = f"{output.get('ename')}: {output.get('evalue')}"
+    return "\n".join(
+        [*(output.get("traceback") or ["Traceback (most recent call last):", summary]), ""]
+    )
+
+
+def clean_lines(text: str) -> list[Line]:
+    """Without colours and prefixes, and none of them long."""
+    if '":' in text:
+        text = "\n".join(map(_unwrap_json, text.split("\n")))
+    lines = []
+    for raw in _COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n").split("\n"):
+        prefix = _PREFIX.match(raw)
+        speaker = prefix["speaker"] or "" if prefix else ""
+        line = raw[prefix.end() :] if prefix else raw
+        joined = "(most recent call last)" in line and len(line) > 100
+        for part in _LOST_BREAK.split(line) if joined else [line]:
+            if len(part) > _LONGEST_LINE:
+                starts = range(0, len(part), _LONGEST_LINE)
+                lines += [(speaker, part[at : at + _LONGEST_LINE]) for at in starts]
+            elif part := part.rstrip(" \t│┃"):
+                lines.append((speaker, part))
+    return lines
+
+
+def _unwrap_json(line: str) -> str:
+    if not line.lstrip("[, ").startswith(("{", '"textPayload"')):
+        return line
+    try:
+        fields = [json.loads(field).rstrip("\n") for field in _JSON_LINE.findall(line)]
+    except ValueError:
+        return line
+    return "\n".join(fields) or line

@@ -1,0 +1,42 @@
+"""Every known kind of failure, for `run`, `doctor`, `explain` and docs/troubleshooting.md."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from tpulaunch.diagnose.model import Finding, Rule
+from tpulaunch.diagnose.rules import cloud, devices, installs, launching, training
+
+SECTIONS = {
+    "Chips and the host": devices.RULES,
+    "Installed packages": installs.RULES,
+    "Starting the ranks": launching.RULES,
+    "Training": training.RULES,
+    "Pods and Google Cloud": cloud.RULES,
+}
+RULES = [rule for rules in SECTIONS.values() for rule in rules]
+ANY_SCRIPT = "YOUR_SCRIPT.py"
+
+
+def rule_named(name: str) -> Rule:
+    """The main rule of that id, which is listed first."""
+    return next(rule for rule in RULES if rule.id == name)
+
+
+def finding(
+    rule: Rule | str,
+    evidence: str,
+    severity: str | None = None,
+    fix: str | None = None,
+    script: str = ANY_SCRIPT,
+    repair: Callable[[], str] | None = None,
+) -> Finding:
+    rule = rule_named(rule) if isinstance(rule, str) else rule
+    pattern, detail = rule.detail
+    if pattern and (match := re.search(pattern, evidence)):
+        detail = match[1]
+    fix = fix or rule.fix.replace("{detail}", detail).replace("{script}", script)
+    return Finding(
+        rule.id, severity or rule.severity, evidence, rule.cause, fix, rule.permanent, repair
+    )

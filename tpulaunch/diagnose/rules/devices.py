@@ -1,0 +1,174 @@
+"""Chips, and what the host must give a job."""
+
+from tpulaunch.diagnose.model import Rule, Tier
+
+RULES = (
+    Rule(
+        "device-permission",
+        "This user may not open the TPU's device files.",
+        "sudo chmod a+rw /dev/accel* /dev/vfio/*",
+        ("open(/dev/accel#): Permission denied", "open(/dev/vfio/…): Permission denied"),
+        permanent=True,
+        handled="`doctor` checks, and `run` refuses.",
+    ),
+    Rule(
+        "libtpu-lockfile-stale",
+        "libtpu's lock file was left behind by another user's process, and cannot be opened.",
+        "Check with `tpulaunch doctor` that nothing holds the TPU, then: "
+        "sudo rm -f /tmp/libtpu_lockfile",
+        (
+            "already in use by another process probably owned by another user",
+            "libtpu multi-process lockfile",
+            "libtpu_lockfile: Permission denied",
+        ),
+        handled="`doctor --fix` removes it if nothing holds it.",
+    ),
+    Rule(
+        "tpu-device-busy",
+        "Another process holds the chips: a rank left from an earlier run, a notebook kernel, or a "
+        "parent that listed the devices. A chip has one owner at a time.",
+        "`tpulaunch doctor` names the process; end it with `kill {detail}`, or "
+        "`tpulaunch doctor --kill-holders`. In a notebook, restart the kernel.",
+        (
+            "open(/dev/accel",
+            "open(/dev/vfio…Device or resource busy",
+            "Couldn't open iommu group",
+            "Couldn't open device: /dev/accel",
+            "Unable to create Node RegisterInterface",
+            "already in use by process with pid",
+            "TPU is already in use",
+            "libtpu.so already in use",
+            "libtpu.so is already in use",
+            "/dev/vfio…Device or resource busy",
+            "/dev/accel…Device or resource busy",
+        ),
+        confirm=r"(?i)^(?!.*open\(/dev/accel\d*\): (No such file|Permission denied))",
+        detail=(r"with pid:? (\d+)", "PID"),
+        handled="`run` leaves no process behind, and refuses while another holds its chips.",
+    ),
+    Rule(
+        "container-without-tpu-access",
+        "The container cannot reach the TPU: it lacks the device files or the host's network.",
+        "docker run --privileged --network=host ...",
+        ("Failed to connect to [::]:8353", "initialization failed…:8353"),
+        permanent=True,
+        handled="`doctor` checks, and `run` refuses chips that have no device file.",
+    ),
+    Rule(
+        "tpu-not-visible",
+        "The runtime found no usable chip. None is attached, or the VM's image has no driver for "
+        "this TPU generation.",
+        "Run `tpulaunch doctor`. On Kaggle or Colab, select a TPU runtime. On a VM, recreate it "
+        "with its generation's image, as in --version=v2-alpha-tpuv6e.",
+        (
+            "Failed to get global TPU topology",
+            "No ba16c7433 device found",
+            "No jellyfish device found",
+            "No TPU devices found",
+            "No TPU devices were found",
+            "TPU initialization failed…device found",
+            "open(/dev/accel#): No such file",
+            "initialization failed…No hardware is found",
+        ),
+        handled="`doctor` compares the PCI bus with the device files. `run` never falls back in "
+        "silence.",
+    ),
+    Rule(
+        "tpu-not-visible",
+        "No usable TPU was found, so the work goes to the CPU.",
+        "If there should be one, run `tpulaunch doctor`; `tpulaunch run --require-tpu` makes this "
+        "an error.",
+        ("No GPU/TPU found, falling back to CPU", "A Google TPU may be present on this machine"),
+        severity="warning",
+    ),
+    Rule(
+        "memlock-too-low",
+        "libtpu pins memory for the chips, and the limit on locked memory is too low.",
+        "ulimit -l unlimited (Docker: --ulimit memlock=-1; systemd: LimitMEMLOCK=infinity)",
+        ("Couldn't mmap",),
+        permanent=True,
+        handled="`doctor` checks.",
+    ),
+    Rule(
+        "host-oom-kill",
+        "A process was killed from outside, which nearly always means that the host ran out of "
+        "RAM: every rank and loader worker holds its own copy of the model and the data.",
+        "Confirm with `sudo dmesg | grep -i 'out of memory'`. Use fewer loader workers or a "
+        "smaller batch, and load data lazily.",
+        (
+            "terminated with signal SIGKILL",
+            "terminated with exit code -9",
+            "died with <Signals.SIGKILL",
+            "Signal 9 (SIGKILL) received",
+            "exitcode: -9",
+            "is killed by signal: Killed",
+            "Out of memory: Kill",
+            "invoked oom-killer",
+            "OOMKilled",
+            "the host ran out of memory",
+            "crashed after using all available RAM",
+            "tried to allocate more memory than is available",
+            "DefaultCPUAllocator: can't allocate memory",
+        ),
+        tier=Tier.SYMPTOM,
+        handled="`run` imports libraries once for all ranks, and names the kernel's kill.",
+    ),
+    Rule(
+        "shm-too-small",
+        "Loader workers pass batches through /dev/shm, which is too small here.",
+        "docker run --shm-size=16g ...; on Kubernetes mount a Memory emptyDir at /dev/shm; or set "
+        "num_workers=0.",
+        (
+            "insufficient shared memory",
+            "is killed by signal: Bus error",
+            "out of shared memory",
+            "unable to write to file </torch_",
+            "unable to allocate shared memory",
+        ),
+        handled="`doctor` checks.",
+    ),
+    Rule(
+        "disk-full",
+        "A disk is full. libtpu's logs, model caches and checkpoints are the usual reasons.",
+        "Find it with `df -h`. Then rm -rf /tmp/tpu_logs/*, set TPU_LOG_DIR=disabled, or move "
+        "HF_HOME to a larger disk.",
+        (
+            "No space left on device",
+            "Not enough free disk space",
+            "Not enough disk space",
+            "Disk quota exceeded",
+            "PytorchStreamWriter failed writing file",
+        ),
+        confirm=r"^(?!.*(</torch_|shared memory))",
+        handled="`doctor` checks.",
+    ),
+    Rule(
+        "tpu-logs-permission",
+        "libtpu cannot write to /tmp/tpu_logs, which another user made. It is noisy, and harmless.",
+        "sudo chmod 1777 /tmp/tpu_logs, or set TPU_LOG_DIR to a folder of your own.",
+        ("Could not open the log file…tpu", "Could not open any log file"),
+        severity="note",
+        handled="`doctor --fix` opens the folder up.",
+    ),
+    Rule(
+        "huge-pages-off",
+        "Without transparent huge pages, the runtime of v5e and later is slow to start and stop.",
+        "echo always | sudo tee /sys/kernel/mm/transparent_hugepage/enabled",
+        ("Transparent hugepages are not enabled",),
+        severity="note",
+        handled="`doctor --fix` turns them on.",
+    ),
+    Rule(
+        "no-internet",
+        "Host names do not resolve: this machine has no internet access.",
+        "On Kaggle, turn Internet on in the notebook's settings. On a VM with no external address, "
+        "set up Cloud NAT.",
+        (
+            "Temporary failure in name resolution",
+            "Could not resolve host:",
+            "We couldn't connect to 'https://huggingface.co'",
+        ),
+        confirm=r"^(?!.*metadata\.google)",
+        fatal_with=("No matching distribution found", "Could not find a version that satisfies"),
+    ),
+)

@@ -1,0 +1,252 @@
+"""Getting from one command to running ranks."""
+
+from tpulaunch.diagnose.model import Rule, Tier
+
+_RUN = "tpulaunch run {script}"
+
+RULES = (
+    Rule(
+        "worker-addresses-mismatch",
+        "TPU_PROCESS_ADDRESSES is preset for one process, as on Kaggle and Colab, and xmp.spawn "
+        "starts several without replacing it.",
+        f"{_RUN}; or, before your own spawn, unset TPU_PROCESS_ADDRESSES CLOUD_TPU_TASK_ID "
+        "(tpulaunch.fix_env() does).",
+        ("worker addresses, got #", "slice_builder_worker_addresses specified"),
+        permanent=True,
+        handled="`run` prevents it.",
+    ),
+    Rule(
+        "worker-hostnames-invalid",
+        "TPU_WORKER_HOSTNAMES holds the text of a failed lookup instead of host names.",
+        f"{_RUN}; or export TPU_WORKER_HOSTNAMES=localhost; unset TPU_WORKER_ADDRS. Check with "
+        "`tpulaunch info` that a TPU is attached.",
+        ("unexpected worker hostname",),
+        permanent=True,
+        handled="`run` prevents it.",
+    ),
+    Rule(
+        "bad-tpu-variable",
+        "The TPU variables do not describe this machine, and no metadata server does.",
+        f'{_RUN}, or eval "$(tpulaunch env)"',
+        (
+            "Mesh shape…should be length 3",
+            "Failed to get TPU metadata",
+            "ConnectionError…metadata.google.internal",
+        ),
+        permanent=True,
+        handled="`run` prevents it.",
+    ),
+    Rule(
+        "pjrt-device-unset",
+        "torch_xla was not told which device to use.",
+        f"{_RUN}, or export PJRT_DEVICE=TPU",
+        ("PJRT_DEVICE is not set",),
+        permanent=True,
+        handled="`run` prevents it.",
+    ),
+    Rule(
+        "pjrt-device-unset",
+        "PJRT_DEVICE was unset and torch_xla chose the CPU, so no TPU is being used.",
+        "If there should be one: tpulaunch run --require-tpu {script}",
+        ("Defaulting to PJRT_DEVICE=CPU",),
+        severity="warning",
+    ),
+    Rule(
+        "nprocs-unsupported",
+        "xmp.spawn takes only nprocs=None or 1, and from torch_xla 2.6 it refuses any other.",
+        f"{_RUN}; or pass nprocs=None; if accelerate passes it, pip install -U accelerate",
+        ("Unsupported nprocs (#)",),
+        permanent=True,
+        handled="`run` prevents it.",
+    ),
+    Rule(
+        "runtime-initialized-before-spawn",
+        "The parent asked for an XLA device before it spawned the ranks.",
+        f"Move every device call into the spawned function, or use {_RUN}. In a notebook, restart "
+        "the kernel and use tpulaunch.launch(fn).",
+        (
+            "Runtime is already initialized",
+            "Cannot replicate if number of devices",
+            "Accelerator should only be initialized inside your training function",
+            "AcceleratorState has already been initialized…notebook",
+        ),
+        permanent=True,
+        handled="`run` runs the script only in the ranks; `doctor --deep` finds such an import.",
+    ),
+    Rule(
+        "fork-after-device-init",
+        "An import or a call started the device runtime (CUDA) in the parent, which then forked.",
+        "Restart, and move that import (often peft or bitsandbytes) or call into the training "
+        "function; or use tpulaunch.launch(fn), which never forks from it. For loader workers, "
+        'pass multiprocessing_context="spawn".',
+        (
+            "Cannot re-initialize CUDA in forked subprocess",
+            "Cannot re-initialize XPU in forked subprocess",
+            "has been initialized before the notebook_launcher",
+            "Libraries known to initialize device upon import",
+            "Libraries known to initialize CUDA upon import",
+            "Lightning can't create new processes if CUDA is already initialized",
+        ),
+        permanent=True,
+        handled="`run` and `launch` prevent it; `doctor --deep` finds such an import.",
+    ),
+    Rule(
+        "fork-after-device-init",
+        "The process forked after JAX had started its threads, which can hang the child.",
+        'Start loader workers before JAX, with multiprocessing_context="spawn".',
+        ("os.fork() is incompatible with multithreaded code",),
+        severity="warning",
+    ),
+    Rule(
+        "notebook-function-not-importable",
+        "A spawned process looks its function up by name, and a notebook cell cannot be imported.",
+        "Use tpulaunch.launch(fn), or start the cell with %%tpulaunch.",
+        ("Can't get attribute…on <module '__main__'",),
+        permanent=True,
+        handled="`launch` and `%%tpulaunch` prevent it.",
+    ),
+    Rule(
+        "unpicklable-object",
+        "Something handed to a spawned process, such as a lambda or a nested function or class, "
+        "cannot be pickled.",
+        "Define it at the top level of a module, or use tpulaunch.launch(fn), which sends it by "
+        "value. In a DataLoader, num_workers=0 also avoids it.",
+        (
+            "Can't pickle local object",
+            "Can't get local object",
+            "PicklingError: Can't pickle",
+            "TypeError: cannot pickle",
+            "TypeError: can't pickle",
+        ),
+        permanent=True,
+        handled="`run` pickles nothing of the script's; `launch` names the variable first.",
+    ),
+    Rule(
+        "notebook-launcher-misses-tpu",
+        "accelerate's notebook_launcher did not recognise the TPU, and took its GPU path.",
+        "Use tpulaunch.launch(fn), which looks at the hardware; or pip install -U accelerate and "
+        "set PJRT_DEVICE=TPU.",
+        ("FileNotFoundError: …No such file or directory: 'nvidia-smi'",),
+        permanent=True,
+        handled="`launch` prevents it.",
+    ),
+    Rule(
+        "entry-point-not-found",
+        "That launcher imports the script as a module and calls one named function, and it found "
+        "no such module or function. A wrong path to the script looks the same.",
+        f"Check the script's path, then: {_RUN}, which needs no special function.",
+        (
+            "has no attribute '_mp_fn'",
+            "attribute name must be string",
+            "Your training script should have a function named",
+            "import_module(mod_name)……………No module named",
+        ),
+        confirm=r"(?s)^(?!.*getattr\(\))",
+        permanent=True,
+        handled="`run` prevents it.",
+    ),
+    Rule(
+        "arguments-break-in-workers",
+        "The workers did not get the script's arguments as it expects them: a launcher added "
+        "--local_rank, or a spawned child never parsed its flags.",
+        f"{_RUN} ARGS, which runs it as __main__ in each rank; on GPUs torchrun does too.",
+        (
+            "unrecognized arguments: …--local_rank",
+            "unrecognized arguments: …--local-rank",
+            "unrecognized arguments: …--tpu_num_cores",
+            "not used by the HfArgumentParser: …--local-rank",
+            "UnparsedFlagAccessError",
+            "before flags were parsed",
+        ),
+        permanent=True,
+        handled="`run` prevents it.",
+    ),
+    Rule(
+        "bad-arguments",
+        "The script refused its arguments.",
+        "See what it takes: python {script} --help",
+        (
+            "error: unrecognized arguments",
+            "error: the following arguments are required",
+            ": error: argument",
+            "arguments are not used by the HfArgumentParser",
+            "FATAL Flags parsing error",
+            "Could not override…To append to your config",
+        ),
+        confirm=r"(?s)^(?!.*--(local[-_]rank|tpu_num_cores))",
+        permanent=True,
+    ),
+    Rule(
+        "port-in-use",
+        "A port that the job needs is taken, often by a process left from an earlier run.",
+        "Find it with `ss -ltnp 'sport = :{detail}'` and end it, or choose another port.",
+        ("Address already in use", "EADDRINUSE", "Failed to add port to server"),
+        detail=(r"(?:\]:|\d:|port:? )(\d{4,5})\b", "PORT"),
+        fatal_with=("failed to listen on any local network address",),
+        handled="`run` leaves no process behind, and `doctor` names a port's holder.",
+    ),
+    Rule(
+        "jax-distributed-init-late",
+        "JAX was used, often by an import, before jax.distributed.initialize().",
+        f"{_RUN}, which makes that call first and only where it is needed; or move it above "
+        "every other JAX call.",
+        (
+            "initialize() must be called before any JAX",
+            "distributed.initialize should only be called once",
+        ),
+        permanent=True,
+        handled="`run` prevents it.",
+    ),
+    Rule(
+        "spmd-with-multiprocess",
+        "SPMD drives every chip from one process on each host, and several were started.",
+        f"{_RUN}, which starts one; or drop the spawn.",
+        ("results for replica #", "launch function does not support SPMD"),
+        confirm=r"\d\s*results|SPMD",
+        permanent=True,
+        handled="`run` prevents it.",
+    ),
+    Rule(
+        "runtime-failed-to-start",
+        "The TPU runtime could not start. It gives its reason in /tmp/tpu_logs.",
+        "tpulaunch doctor --deep",
+        ("TPU initialization failed", "RuntimeError: Unable to initialize backend 'tpu'"),
+        tier=Tier.EXCEPTION,
+    ),
+    Rule(
+        "native-crash",
+        "A process crashed in native code, with no Python exception.",
+        f"Read the lines just before this one. {_RUN} shows the crashed rank's Python stack.",
+        (
+            "Segmentation fault",
+            "SIGSEGV",
+            "terminated with signal SIGABRT",
+            "Signal 6 (SIGABRT) received",
+            "Fatal Python error: Aborted",
+            "Aborted (core dumped)",
+        ),
+        tier=Tier.WRAPPER,
+    ),
+    Rule(
+        "broken-process-pool",
+        "A worker died without a Python exception, and the pool hides why. Running out of host "
+        "memory is the commonest reason.",
+        f"{_RUN} reports that worker's signal and last output. Check `free -h` too.",
+        ("BrokenProcessPool", "process pool was terminated abruptly"),
+        tier=Tier.WRAPPER,
+        handled="`run` prevents it.",
+    ),
+    Rule(
+        "child-failed",
+        "A launcher is reporting that one of its workers failed. The worker's own error is the "
+        "cause, and comes earlier.",
+        f"If it is not in this log, {_RUN} keeps each rank's output and shows the first failure.",
+        (
+            "ChildFailedError",
+            "terminated with exit code #",
+            "CalledProcessError: Command…returned non-zero",
+        ),
+        tier=Tier.WRAPPER,
+        handled="`run` prevents it.",
+    ),
+)

@@ -1,0 +1,135 @@
+"""Failures once the ranks are running."""
+
+from tpulaunch.diagnose.model import Rule, Tier
+
+_ON_CPU = 'Rerun on CPU for the real error: CUDA_VISIBLE_DEVICES="" python {script}'
+
+RULES = (
+    Rule(
+        "hbm-oom",
+        "One step does not fit in the memory of one chip (HBM). This is not the host's RAM.",
+        "Halve the per-device batch size. Otherwise shorten the sequences, use bf16, or shard the "
+        "model.",
+        (
+            "Ran out of memory in memory space hbm",
+            "Attempting to allocate…That was not possible",
+            "Attempting to reserve…at the bottom of memory",
+            "Exceeded hbm capacity",
+            "exceeds available HBM",
+            "would exceed memory (size=",
+            "RESOURCE_EXHAUSTED: …hbm",
+            "RESOURCE_EXHAUSTED: Error allocating device buffer",
+            "RESOURCE_EXHAUSTED: Out of memory",
+            "Resource exhausted: Failed to allocate request",
+            "RESOURCE_EXHAUSTED: Failed to allocate request",
+            "OutOfMemoryError: CUDA out of memory",
+            "RuntimeError: CUDA out of memory",
+        ),
+        permanent=True,
+    ),
+    Rule(
+        "fp16-on-tpu",
+        "fp16 training needs a GPU.",
+        "Drop --fp16, or use tpulaunch run --fix-args. bf16 works on a TPU, but accelerate then "
+        "makes the weights bf16 too.",
+        (
+            "FP16 Mixed precision training with AMP or APEX",
+            "Mixed precision training with AMP or APEX (--fp16",
+            "fp16 mixed precision requires a",
+            "fp16 mixed precision is not supported",
+        ),
+        permanent=True,
+        handled="`run` warns, and `--fix-args` drops it.",
+    ),
+    Rule(
+        "fused-optimizer",
+        "torch's fused optimizer, Trainer's default from torch 2.8, refuses XLA tensors.",
+        'Add --optim adamw_torch (or optim="adamw_torch"), or use tpulaunch run --fix-args.',
+        ("fused=True requires all the params",),
+        permanent=True,
+        handled="`run` warns, and `--fix-args` changes it.",
+    ),
+    Rule(
+        "torch-compile-backend",
+        "torch.compile's default backend, Inductor, could not compile this. It never can for XLA "
+        "devices.",
+        'On a TPU, add --torch_compile_backend openxla (or backend="openxla"); or drop '
+        "--torch_compile.",
+        ("InductorError", "LoweringException", "backend='inductor' raised"),
+        permanent=True,
+        handled="`run` warns, and `--fix-args` adds the backend.",
+    ),
+    Rule(
+        "gradient-checkpointing-on-xla",
+        "torch.utils.checkpoint looks for a torch.xla module, which does not exist.",
+        "Drop --gradient_checkpointing, or use torch_xla.utils.checkpoint.checkpoint.",
+        ("module 'torch' has no attribute 'xla'",),
+        permanent=True,
+        handled="`run` warns.",
+    ),
+    Rule(
+        "fsdp-load-error",
+        "Loading a model with a scalar parameter under FSDP fails in this transformers release.",
+        "pip install -U transformers accelerate, or set fsdp_cpu_ram_efficient_loading: false",
+        ("empty() missing # required positional argument",),
+        permanent=True,
+    ),
+    Rule(
+        "cuda-device-assert",
+        "A label lies outside the model's classes: labels must run from 0 to num_labels - 1. The "
+        "CUDA errors after it are side effects.",
+        f"Set num_labels to the number of classes, or correct the labels. {_ON_CPU}",
+        ("t >= 0 && t < n_classes", "cur_target >= 0 && cur_target < n_classes"),
+        permanent=True,
+    ),
+    Rule(
+        "cuda-device-assert",
+        "An index lies outside an embedding: a token id beyond the vocabulary, or a sequence "
+        "longer than the position table. The CUDA errors after it are side effects.",
+        "Call model.resize_token_embeddings(len(tokenizer)) after adding tokens, and truncate to "
+        f"the model's maximum length. {_ON_CPU}",
+        ("srcIndex < srcSelectDimSize", "vectorized gather kernel index out of bounds"),
+        permanent=True,
+    ),
+    Rule(
+        "cuda-device-assert",
+        "An earlier CUDA kernel failed, usually on a label or an index out of range, and this call "
+        "only noticed.",
+        _ON_CPU,
+        ("device-side assert triggered", "CUBLAS_STATUS_NOT_INITIALIZED"),
+        tier=Tier.EXCEPTION,
+    ),
+    Rule(
+        "rendezvous-not-reached",
+        "A rank never reached a collective that the others wait in. Either it died first, or a "
+        "call such as xm.save is under a condition that differs between ranks.",
+        "Call xm.save and every collective on all ranks. tpulaunch run --hang-timeout 10m {script} "
+        "shows where each rank is.",
+        (
+            "Failed to meet rendezvous",
+            "Watchdog caught collective operation timeout",
+            "Connection closed by peer",
+            "s (--hang-timeout)",
+        ),
+        tier=Tier.SYMPTOM,
+        handled="`run --hang-timeout` shows the odd rank.",
+    ),
+    Rule(
+        "nan-loss",
+        "The loss became NaN, so the steps after it learned nothing.",
+        "Lower the learning rate, clip the gradients, avoid fp16, and check the batch for bad "
+        "values or for labels that are all ignored.",
+        ("loss…nan", "nan loss", "nan detected in loss"),
+        severity="warning",
+        confirm=(
+            r"(?i)loss\w{0,20}\W{0,6}((is|became|was|tensor|array)\W{1,3})?nan\b"
+            r"|\bnan (detected in )?loss"
+        ),
+    ),
+    Rule(
+        "unrecognised-error",
+        "No rule matches this error. It is the earliest real one in the log.",
+        "Start from its last frame in your own code.",
+        tier=Tier.EXCEPTION,
+    ),
+)

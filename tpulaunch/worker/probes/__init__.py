@@ -1,0 +1,1 @@
+"""Small scripts that `doctor --deep` launches as it would a user's."""

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from rig import needs
-from rig.project import EXAMPLES, fake_host, is_alive, wait_until
+from rig.project import EXAMPLES, fake_host, is_alive, wait_until, wheel
 
 
 def start_kernel(project, *args, **options):
@@ -126,13 +126,16 @@ def test_the_example_notebook_runs_to_the_end(project):
     """
     notebook = EXAMPLES / "kaggle_trainer.ipynb"
     project.finish(project.spawn([sys.executable, project.write("make.py", tiny_model), notebook]))
-    offline = {"MODEL": "tiny", "LEARNING_RATE": "2e-2", "PIP_NO_INDEX": "1"}
+    offline = {"MODEL": "tiny", "LEARNING_RATE": "2e-2", "TPULAUNCH_SOURCE": str(wheel())}
+    offline |= {"PIP_NO_INDEX": "1", "PIP_DRY_RUN": "1", "PIP_REPORT": "pip.json"}
     with start_kernel(project, fake_host("v3-8"), offline) as kernel:
         for cell in json.loads(notebook.read_text())["cells"]:
             if cell["cell_type"] == "code":
                 last = kernel.run("".join(cell["source"]))
     assert (
         last.value == "{'the music was superb': 'positive', 'the ending was tedious': 'negative'}"
+    installs = json.loads((project / "pip.json").read_text())["install"]
+    assert [each["metadata"]["name"] for each in installs] == ["tpulaunch"]
     )
 
 

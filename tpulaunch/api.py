@@ -6,9 +6,10 @@ import os
 import sys
 
 from tpulaunch.errors import LaunchError
+from tpulaunch.flags import build
 from tpulaunch.host import Host, observe
 from tpulaunch.host.packages import LIBPYTHON
-from tpulaunch.options import Options, build
+from tpulaunch.options import Options
 from tpulaunch.plan import Change, plan_repairs
 from tpulaunch.worker.context import inside_job
 from tpulaunch.worker.preload import started_runtime

@@ -18,12 +18,28 @@ class Target:
 
 
 @dataclass(frozen=True)
+class Pod:
+    """The hosts that run one job together, counted across all of its slices."""
+
+    size: int
+    index: int
+    names: list[str]  # The address of each; empty for a host of another slice. Host 0 leads.
+    meeting_port: int = 8490
+    coordinator_port: int = 8482  # For JAX or gloo.
+
+    @property
+    def leader(self) -> str:
+        return self.names[0]
+
+
+@dataclass(frozen=True)
 class Job:
     engine: str
     target: Target
     args: list[str]
     device: str  # "tpu", "simulated" or "cpu"
     runtime: str = "pjrt"
+    pod: Pod | None = None
     spawns_itself: bool = False
     processes: int = 1
     threads: int = 1  # Ranks in each process.
@@ -47,6 +63,15 @@ class Job:
         return self.processes * self.threads
 
     @property
+    def all_ranks(self) -> int:
+        return self.ranks * (self.pod.size if self.pod else 1)
+
+    @property
+    def first_rank(self) -> int:
+        """Of this host, where no TPU runtime numbers the ranks."""
+        return self.ranks * (self.pod.index if self.pod else 0)
+
+    @property
     def replicates(self) -> bool:
         """Whether tpulaunch runs the script once on each device."""
         return self.engine in ("xmp", "accelerate")
@@ -62,4 +87,5 @@ class Job:
     @classmethod
     def decode(cls, data: bytes) -> Job:
         fields = json.loads(data)
-        return cls(**{**fields, "target": Target(**fields["target"])})
+        pod = fields["pod"] and Pod(**fields["pod"])
+        return cls(**{**fields, "target": Target(**fields["target"]), "pod": pod})

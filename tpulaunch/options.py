@@ -2,167 +2,97 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
-import os
-import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from tpulaunch.errors import LaunchError, did_you_mean
+from tpulaunch import flags
+from tpulaunch.errors import LaunchError
+from tpulaunch.flags import option, switch
 from tpulaunch.hardware import SliceType
-from tpulaunch.ranges import parse_ranges
 
 ENGINES = ("auto", "xmp", "spmd", "accelerate", "jax", "python")
 RUNTIMES = ("auto", "pjrt", "xrt")
-
-# Options that people bring from other launchers.
-FOREIGN = {
-    "num_cores": "tpulaunch counts the chips itself",
-    "num_processes": "tpulaunch counts the chips itself",
-    "nproc_per_node": "tpulaunch counts the chips itself",
-    "nprocs": "tpulaunch counts the chips itself",
-    "main_training_function": "write script.py:function, or nothing",
-    "mixed_precision": "give it to Accelerator() or TrainingArguments()",
-    "config_file": "it is --accelerate-config here",
-}
-
-Reader = Callable[[Any], Any]
-T = TypeVar("T")
-
-
-def one_of(*choices: str) -> Reader:
-    def read(value: Any) -> str:
-        if str(value).lower() not in choices:
-            raise ValueError(f"one of {', '.join(choices)}")
-        return str(value).lower()
-
-    return read
-
-
-def read_switch(value: Any) -> bool:
-    if str(value).lower() not in ("true", "false", "1", "0"):
-        raise ValueError("no value, or true or false")
-    return str(value).lower() in ("true", "1")
-
-
-def read_count(value: Any) -> int:
-    if not re.fullmatch("[0-9]{1,9}", str(value)):
-        raise ValueError("a whole number, 0 or more")
-    return int(value)
-
-
-def read_seconds(value: Any) -> float:
-    match = re.fullmatch(r"([0-9]*\.?[0-9]+(?:e[+-]?[0-9]{1,2})?)([smh]?)", str(value))
-    if not match or not math.isfinite(float(match[1])):
-        raise ValueError("a time, such as 90, 90s, 15m or 2h")
-    return float(match[1]) * {"m": 60, "h": 3600}.get(match[2], 1)
-
-
-def read_text(value: Any) -> str:
-    if not isinstance(value, str | os.PathLike) or not value:
-        raise ValueError("some text")
-    return str(value)
-
-
-def read_numbers(value: Any) -> tuple[int, ...]:
-    listed = isinstance(value, list | tuple | range | set)
-    numbers = parse_ranges(",".join(map(str, value)) if listed else str(value))
-    if numbers is None:
-        raise ValueError("numbers, such as 0,2-3")
-    return numbers
-
-
-def read_ranks(value: Any) -> tuple[int, ...] | None:
-    try:
-        return None if value == "all" else read_numbers(value)
-    except ValueError:
-        raise ValueError("all, or ranks such as 0,2-3") from None
-
-
-def read_variables(value: Any) -> dict[str, str]:
-    if isinstance(value, Mapping):
-        value = [f"{name}={text}" for name, text in value.items()]
-    variables = {}
-    for item in value if isinstance(value, list | tuple) else [value]:
-        name, equals, text = str(item).partition("=")
-        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or "\0" in text:
-            # The item is not repeated: it may be a secret that lost its name.
-            raise LaunchError("--env takes NAME=VALUE, or NAME alone to pass on its present value.")
-        if not equals and name not in os.environ:
-            raise LaunchError(
-                f"--env {name}: it is not set here. Export it, or write --env {name}=VALUE."
-            )
-        variables[name] = text if equals else os.environ[name]
-    return variables
-
-
-def option(default: T, read: Reader, value: str, about: str) -> T:
-    """A field that is also a flag. `value` stands for what it takes in the help."""
-    metadata = {"read": read, "value": value, "about": about}
-    return field(default_factory=lambda: default, metadata=metadata)
-
-
-def switch(about: str) -> bool:
-    return option(False, read_switch, "", about)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def build(kind: type[T], values: Mapping[str, Any]) -> T:
-    """Check and convert `values` into the options dataclass `kind`. None means the default."""
-    fields = {each.name: each for each in dataclasses.fields(kind)}  # type: ignore[arg-type]
-    converted = {}
-    for name, value in values.items():
-        if name not in fields:
-            hint = f": {FOREIGN[name]}." if name in FOREIGN else f".{did_you_mean(name, fields)}"
-            raise LaunchError(f"There is no option {name}{hint}")
-        if value is None:
-            continue
-        try:
-            converted[name] = fields[name].metadata["read"](value)
-        except ValueError as expected:
-            raise LaunchError(f"{flag(name)} takes {expected}, not {value!r:.80}.") from None
-    return kind(**converted)
 
 
 # fmt: off
 @dataclass(frozen=True)
 class RepairOptions:
-    engine: str = option("auto", one_of(*ENGINES), "NAME", ", ".join(ENGINES))
-    runtime: str = option("auto", one_of(*RUNTIMES), "NAME", ", ".join(RUNTIMES))
+    engine: str = option("auto", flags.one_of(*ENGINES), "NAME", ", ".join(ENGINES))
+    runtime: str = option("auto", flags.one_of(*RUNTIMES), "NAME", ", ".join(RUNTIMES))
     env: Mapping[str, str] = option(
-        {}, read_variables, "K[=V]", "set a variable, above every repair; repeats")
-    json: bool = switch("print JSON")
+        {}, flags.read_variables, "K[=V]", "set a variable, above every repair; repeats")
 
 
 @dataclass(frozen=True)
-class Options(RepairOptions):
+class HostOptions(RepairOptions):
+    """What each host needs in order to run its part, wherever the launch came from."""
+
     accelerate_config: str | None = option(
-        None, read_text, "FILE", "use this in place of accelerate's default config")
+        None, flags.read_text, "FILE", "use this in place of accelerate's default config")
     simulate: SliceType | None = option(
-        None, lambda value: SliceType.parse(str(value)), "TYPE",
-        "rehearse a slice, such as v5e-8, on CPU")
+        None, flags.read_type, "TYPE", "rehearse a slice, such as v5e-8, on CPU")
     require_tpu: bool = switch("refuse to run without a TPU")
     fix_args: bool = switch("rewrite script arguments that fail on a TPU")
     no_preload: bool = switch("let each rank import its libraries for itself")
     no_cache: bool = switch("do not keep XLA's compilation cache")
-    dry_run: bool = switch("show the plan and start nothing")
     quiet: bool = switch("print only the job's output, warnings and failures")
 
     ranks: tuple[int, ...] | None = option(
-        (0,), read_ranks, "LIST", "whose output to show: all, or such as 0,2-3 (default 0)")
-    max_restarts: int = option(0, read_count, "N", "restart a failed job up to N times")
+        (0,), flags.read_ranks, "LIST", "whose output to show: all, or such as 0,2-3 (default 0)")
+    max_restarts: int = option(0, flags.read_count, "N", "restart a failed job up to N times")
     hang_timeout: float = option(
-        0.0, read_seconds, "SECONDS", "after this long a silence, show every stack and fail")
+        0.0, flags.read_seconds, "SECONDS", "after this long a silence, show every stack and fail")
     grace: float = option(
-        30.0, read_seconds, "SECONDS", "time to checkpoint after a stop signal (default 30)")
+        30.0, flags.read_seconds, "SECONDS", "time to checkpoint after a stop signal (default 30)")
+
+    this_host_only: bool = switch("use this host of a pod alone")
+    join_timeout: float = option(
+        600.0, flags.read_seconds, "SECONDS", "wait for the other hosts (default 600; 0: never)")
+
+
+@dataclass(frozen=True)
+class SetupOptions:
+    """How to make a host ready for the job."""
+
+    python: str | None = option(
+        None, flags.read_text, "VERSION|PATH", "the job's Python on each host")
+    requirements: str | None = option(
+        None, flags.read_text, "FILE", "install these in an environment of the job's own")
+    setup: str | None = option(
+        None, flags.read_text, "CMD", "a shell command for each host, run again when it changes")
+
+
+@dataclass(frozen=True)
+class Options(SetupOptions, HostOptions):
+    dry_run: bool = switch("show the plan and start nothing")
     detach: bool = switch("run in the background, and survive logout")
+    json: bool = switch("print JSON, with --dry-run or --detach")
+
+    hosts: str | None = option(
+        None, flags.read_text, "A,B|FILE", "start the job on these hosts, over ssh")
+    all_hosts: bool = switch("from one host of a pod, start the job on all of them")
+    ssh_config: str | None = option(None, flags.read_text, "FILE", "in place of ~/.ssh/config")
+    fetch: tuple[str, ...] = option(
+        (), flags.read_texts, "PATH", "bring this back from the hosts at the end; repeats")
     # fmt: on
 
+    @property
+    def remote(self) -> bool:
+        return bool(self.hosts or self.all_hosts)
+
     def __post_init__(self) -> None:
-        if self.simulate and self.require_tpu:
-            raise LaunchError("--simulate runs on CPU, which --require-tpu forbids. Drop one.")
+        for first, second in _EXCLUSIVE:
+            if getattr(self, first) and getattr(self, second):
+                raise LaunchError(f"{flags.flag(first)} excludes {flags.flag(second)}. Drop one.")
+        for name in ("python", "requirements", "setup", "ssh_config", "fetch"):
+            if getattr(self, name) and not self.remote:
+                raise LaunchError(
+                    f"{flags.flag(name)} is for a job on other hosts. Add --hosts, or drop it."
+                )
+
+
+_EXCLUSIVE = (
+    ("simulate", "require_tpu"),
+    ("hosts", "all_hosts"),
+    ("all_hosts", "this_host_only"),
+)

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from rig.fake_host import add_chips, platform_variables
 from tpulaunch import script
+from tpulaunch.flags import build
 from tpulaunch.host import metadata, observe
 from tpulaunch.host.packages import LIBPYTHON
-from tpulaunch.options import Options, build
+from tpulaunch.options import Options
 from tpulaunch.plan import make_plan
 
 CURRENT = {

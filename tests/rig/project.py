@@ -10,6 +10,8 @@ import textwrap
 import time
 from pathlib import Path
 
+import pytest
+
 REPO = Path(__file__).resolve().parents[2]
 EXAMPLES = REPO / "examples"
 TPULAUNCH = (sys.executable, "-m", "tpulaunch")
@@ -21,6 +23,12 @@ def fake_host(host_type, platform="kaggle", compute=True, logs=None, same_networ
     command = [sys.executable, Path(__file__).with_name("fake_host.py"), "--platform", platform]
     command += ["--compute"] * compute + ["--same-network"] * same_network
     return [*command, *(["--logs", logs] if logs else []), host_type]
+
+
+def wheel():
+    return next(REPO.glob(".venvs/wheel/*.whl"), None) or pytest.skip(
+        "`make core` builds the wheel"
+    )
 
 
 def wait_until(condition, what="the condition"):

@@ -20,6 +20,7 @@ COMMANDS = {
     "env": ("machine", "print the environment's repairs, for eval in a shell"),
     "doctor": ("diagnosis", "check this machine, and a script, for what would fail"),
     "explain": ("diagnosis", "name the cause and the fix of a failure in any launcher's log"),
+    "jobset": ("render", "print a Kubernetes JobSet that runs a script on GKE"),
     "ps": ("runs", "list runs"),
     "logs": ("runs", "print a run's output"),
     "stop": ("runs", "stop a run"),

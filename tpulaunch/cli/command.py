@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tpulaunch.errors import LaunchError, did_you_mean
-from tpulaunch.options import FOREIGN, build, flag, read_variables
+from tpulaunch.flags import FOREIGN, REPEATING, build, flag
 
 _SHORT = {"-f": "--follow", "-q": "--quiet", "-e": "--env"}
 
@@ -73,7 +73,7 @@ class Command:
                 value = words.pop(0)
             elif not equals:
                 value = "true"
-            repeats = fields[key]["read"] is read_variables or fields[key].get("repeats")
+            repeats = fields[key]["read"] in REPEATING
             values[key] = [*values.get(key, []), value] if repeats else value
         return values, operands
 

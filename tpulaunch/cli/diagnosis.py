@@ -15,8 +15,8 @@ from tpulaunch.cli.command import Command
 from tpulaunch.diagnose import checks, holders, logtext, machine
 from tpulaunch.diagnose.model import Finding, worst_first
 from tpulaunch.errors import LaunchError
+from tpulaunch.flags import flag, option, read_seconds, switch
 from tpulaunch.host import Host, observe
-from tpulaunch.options import flag, option, read_seconds, switch
 from tpulaunch.script import Script
 from tpulaunch.supervise.records import Record, find_record
 from tpulaunch.supervise.storage import runs_folder

@@ -9,12 +9,18 @@ import sys
 from dataclasses import dataclass
 
 from tpulaunch.cli.command import Command
+from tpulaunch.flags import switch
 from tpulaunch.host import observe
-from tpulaunch.options import Options, RepairOptions, switch
+from tpulaunch.options import Options, RepairOptions
 
 
 @dataclass(frozen=True)
 class InfoOptions:
+    json: bool = switch("print JSON")
+
+
+@dataclass(frozen=True)
+class EnvOptions(RepairOptions):
     json: bool = switch("print JSON")
 
 
@@ -24,7 +30,7 @@ def info(options: InfoOptions, _: list[str]) -> int:
     return 0
 
 
-def env(options: RepairOptions, _: list[str]) -> int:
+def env(options: EnvOptions, _: list[str]) -> int:
     from tpulaunch.plan import plan_repairs
 
     environ = dict(os.environ)
@@ -46,6 +52,6 @@ def env(options: RepairOptions, _: list[str]) -> int:
 COMMANDS = {
     "info": Command(InfoOptions, info),
     "env": Command(
-        RepairOptions, env, notes='Use it as eval "$(tpulaunch env)". The default engine is xmp.'
+        EnvOptions, env, notes='Use it as eval "$(tpulaunch env)". The default engine is xmp.'
     ),
 }

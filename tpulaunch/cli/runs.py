@@ -13,9 +13,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from tpulaunch.cli import remote_runs
 from tpulaunch.cli.command import Command
 from tpulaunch.errors import LaunchError
-from tpulaunch.options import option, read_ranks, switch
+from tpulaunch.flags import option, read_ranks, switch
+from tpulaunch.pod.client import rank_logs
 from tpulaunch.supervise import logfile
 from tpulaunch.supervise.console import Lane, Writer
 from tpulaunch.supervise.records import Record, find_record, list_records
@@ -47,7 +49,10 @@ def ps(options: PsOptions, _: list[str]) -> int:
     runs = []
     for age, record in enumerate(reversed(list_records(runs_folder(os.environ)))):
         try:
-            if options.all or age < _RECENT or record.is_running():
+            if record.is_adrift():
+                state = remote_runs.state(record)
+                runs.append({**record.summary(), "state": state})
+            elif options.all or age < _RECENT or record.is_running():
                 runs.append(record.summary())
         except LaunchError as error:
             print(f"tpulaunch: warning: {error}", file=sys.stderr)
@@ -73,9 +78,22 @@ def print_table(rows: list[tuple[str, ...]]) -> None:
 
 def logs(options: LogsOptions, operands: list[str]) -> int:
     record = find_record(runs_folder(os.environ), next(iter(operands), None))
+    run = record.read()
+    if options.ranks != () and ("remote" in run or "rehearsal" in run):
+        if options.follow:
+            raise LaunchError("On several hosts, --ranks reads the logs once. Drop --follow.")
+        with rank_logs(record) as folder:
+            _print_logs(record, folder, options)
+    elif record.is_adrift() or run.get("transcript_incomplete"):
+        remote_runs.logs(record, options.follow)
+    else:
+        _print_logs(record, record.folder, options)
+    return 0
 
+
+def _print_logs(record: Record, folder: Path, options: LogsOptions) -> None:
     def paths() -> list[Path]:
-        return [record.transcript] if options.ranks == () else _rank_logs(record, options.ranks)
+        return [record.transcript] if options.ranks == () else _rank_logs(folder, options.ranks)
 
     def show(data: bytes) -> None:
         sys.stdout.buffer.write(data)
@@ -91,14 +109,13 @@ def logs(options: LogsOptions, operands: list[str]) -> int:
         writer.close()
     if not writers:
         print(f"tpulaunch: run {record.id} has no such output", file=sys.stderr)
-    return 0
 
 
-def _rank_logs(record: Record, ranks: tuple[int, ...] | None) -> list[Path]:
+def _rank_logs(folder: Path, ranks: tuple[int, ...] | None) -> list[Path]:
     def numbers(path: Path) -> list[int]:
         return [int(number) for number in re.findall(r"\d+", f"{path.parent.name}/{path.name}")]
 
-    found = sorted(record.folder.glob("attempt-*/rank-*.log"), key=numbers)
+    found = sorted(folder.glob("attempt-*/rank-*.log"), key=numbers)
     return [path for path in found if ranks is None or numbers(path)[-1] in ranks]
 
 
@@ -107,13 +124,15 @@ def stop(options: StopOptions, operands: list[str]) -> int:
     if operands:
         record = find_record(runs, operands[0])
     else:
-        running = [each for each in list_records(runs) if each.is_running()]
+        running = [each for each in list_records(runs) if each.is_running() or each.is_adrift()]
         if len(running) > 1:
             raise LaunchError(f"Say which run to stop: {', '.join(each.id for each in running)}.")
         record = running[0] if running else find_record(runs, None)
 
-    was_running = record.is_running()
-    if was_running:
+    was_running = record.is_running() or record.is_adrift()
+    if record.is_adrift():
+        remote_runs.stop(record)
+    elif was_running:
         try:
             record.ask_to_stop()
         except OSError as error:

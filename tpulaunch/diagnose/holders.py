@@ -48,7 +48,7 @@ def _describe(held: dict[int, set[str]]) -> list[Holder]:
             )
             words = read_value(Path(f"/proc/{pid}/cmdline")).strip("\0").split("\0")
             command = " ".join(" ".join(redact_args(words)).split())[:120]
-            if "tpulaunch/worker/boot.py" in " ".join(words[:2]):
+            if "tpulaunch.worker.main" in words:
                 command = "a tpulaunch job; see `tpulaunch ps`"
             holders.append(Holder(pid, user, command, tuple(sorted(things))))
     return holders

@@ -14,9 +14,10 @@ from typing import Any
 
 from tpulaunch import pipeline
 from tpulaunch.errors import LaunchError, RankError
+from tpulaunch.flags import build, flag
 from tpulaunch.notebook import evidence, packing
 from tpulaunch.notebook.screen import callers_screen
-from tpulaunch.options import Options, build, flag
+from tpulaunch.options import Options
 from tpulaunch.supervise.outcome import Outcome
 from tpulaunch.supervise.run import Run
 from tpulaunch.worker.parcel import Parcel, Reply
@@ -24,7 +25,7 @@ from tpulaunch.worker.preload import held_device_file, started_runtime
 
 # Someone is waiting at the stop button.
 DEFAULT_GRACE = 5
-_COMMAND_LINE_ONLY = ("detach", "json")
+_COMMAND_LINE_ONLY = ("detach", "json", "hosts", "all_hosts")
 
 
 def launch(
@@ -94,6 +95,11 @@ def send(
     for name in _COMMAND_LINE_ONLY:
         if getattr(options, name):
             raise LaunchError(f"{flag(name)} needs a script file: `!tpulaunch run train.py`.")
+    if pipeline.simulated_pod(options):
+        raise LaunchError(
+            f"Rehearsing the hosts of a {options.simulate} needs a script file. "
+            "Add --this-host-only, or choose a slice of one host."
+        )
     environ = dict(os.environ)
     # The file has no name, so it is gone with the job even if this process is killed.
     with tempfile.TemporaryFile() as file:
@@ -109,18 +115,16 @@ def send(
         plan = dataclasses.replace(plan, job=dataclasses.replace(plan.job, parcel=file.fileno()))
         run = Run(plan, options, host.frameworks, environ, prints_report=False)
         with callers_screen() as screen:
-            outcome = run.execute(screen)
+            outcome = run.execute(screen, peers=pipeline.peers(host, plan, options))
 
     try:
         _raise_unless_succeeded(outcome, run)
-        count = max(
-            [1 if plan.job.spawns_itself else plan.job.ranks, *(r + 1 for r in outcome.results)]
-        )
+        ranks = range(1 if plan.job.spawns_itself else plan.job.ranks)
         replies = [
             packing.unpack(outcome.results[rank], packer.definitions)
             if rank in outcome.results
             else Reply()
-            for rank in range(count)
+            for rank in (sorted(outcome.results) if plan.job.pod else ranks)
         ]
     finally:
         for fd in outcome.results.values():

@@ -11,10 +11,11 @@ from typing import Any
 
 from tpulaunch.cli.command import Command, HelpWanted
 from tpulaunch.errors import LaunchError
+from tpulaunch.flags import option
 from tpulaunch.notebook import needs
 from tpulaunch.notebook.launching import DEFAULT_GRACE, Sent, say, send
 from tpulaunch.notebook.packing import why_unsendable
-from tpulaunch.options import Options, option
+from tpulaunch.options import Options
 from tpulaunch.script.modules import parse_source
 from tpulaunch.worker.parcel import Parcel
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tpulaunch.errors import LaunchError
 from tpulaunch.host import Host
-from tpulaunch.job import Job
+from tpulaunch.job import Job, Pod
 from tpulaunch.options import Options
 from tpulaunch.plan import advice, arguments, cache, engine, lifting
 from tpulaunch.plan.engine import Choice
@@ -26,6 +26,7 @@ def make_plan(
     options: Options,
     environ: Mapping[str, str],
     cache_root: Path | None = None,
+    group: Pod | None = None,
 ) -> Plan:
     env = Environment(environ, options.env)
     choice = engine.choose(script, env, options.engine)
@@ -43,7 +44,7 @@ def make_plan(
     if choice.engine == "spmd" and not script.usage.find(engine.ENABLES_SPMD):
         env.set("XLA_USE_SPMD", "1", "the script does not turn SPMD on itself")
 
-    placement = place(env, host, choice, options)
+    placement = place(env, host, choice, options, group)
     notices = [*placement.notices, *advice.review(script, choice, placement)]
     if choice.replicates and placement.device == "tpu":
         notices += lifting.late_writes(env, script.preamble)
@@ -65,6 +66,7 @@ def make_plan(
         args=arguments.rewrite(script.args, fixes),
         device=placement.device,
         runtime=placement.runtime,
+        pod=placement.pod,
         spawns_itself=choice.spawns_itself,
         processes=placement.processes,
         threads=placement.threads,
@@ -100,7 +102,7 @@ def plan_repairs(
     if choice.engine == "spmd":
         env.set("XLA_USE_SPMD", "1", "the engine is spmd")
     placement = place(env, host, choice, options)
-    if placement.process_env:
+    if any("TPU_VISIBLE_CHIPS" in each for each in placement.process_env):
         raise LaunchError(
             "xmp.spawn cannot give each process its own chip out of TPU_VISIBLE_CHIPS or "
             "TPU_VISIBLE_DEVICES. Start the script with `tpulaunch run`, or unset the variable."

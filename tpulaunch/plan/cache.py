@@ -25,7 +25,7 @@ def configure(
 ) -> list[dict[str, str]]:
     """Edit `env`, and return what must also differ from process to process."""
     # Hosts with caches of their own would compile at different times, and wait on each other.
-    if host.hosts > 1 or host.slices > 1 or script.usage.find(_OWN_CACHE):
+    if placement.pod or script.usage.find(_OWN_CACHE):
         return []
     if choice.engine == "jax":
         env.setdefault(_JAX, str(root / _key(host, "jax", "jaxlib")), _REASON)

@@ -59,9 +59,9 @@ def why_no_tpu(host: Host, env: Environment, uses_jax: bool, require_tpu: bool) 
     return "no TPU found"
 
 
-def inherited_share(host: Host, env: Environment) -> Share:
+def inherited_share(host: Host, env: Environment, this_host_only: bool) -> Share:
     """The chips that the variables leave to this job. It is never more than they name."""
-    functions = host.bus.functions
+    functions, in_pod = host.bus.functions, host.hosts > 1 or host.slices > 1
     usable = tuple(index for index, function in enumerate(functions) if function.device_file)
     ids, reason = usable, f"only {len(usable)} of {len(functions)} chips have a device file"
     if name := next((name for name in VISIBLE if env.get(name)), None):
@@ -79,8 +79,10 @@ def inherited_share(host: Host, env: Environment) -> Share:
                 f"{reason}, and {len(ids)} chips form no TPU mesh. "
                 f"Set TPU_VISIBLE_CHIPS to a list of one of these lengths: {sizes}."
             )
-        return Share(ids, partial=True, alone=host.hosts > 1, reason=reason)
+        return Share(ids, partial=True, alone=in_pod, reason=reason)
 
+    if this_host_only and in_pod:
+        return Share(usable, alone=True, reason="--this-host-only")
     for name in ("TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS"):
         if host.hosts > 1 and parse_bounds(env.get(name)) == SINGLE:
             return Share(usable, alone=True, reason=f"{name}={env.get(name)}")

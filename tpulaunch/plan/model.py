@@ -78,7 +78,12 @@ class Plan:
 
     @property
     def headline(self) -> str:
-        return f"{self.layout} on {self.machine}; engine {self.job.engine}: {self.reason}"
+        return f"{self.layout} on {self.place}; engine {self.job.engine}: {self.reason}"
+
+    @property
+    def place(self) -> str:
+        pod = self.job.pod
+        return f"each of {pod.size} hosts, {self.machine}" if pod else self.machine
 
     def describe(self) -> str:
         job, shown = self.job, self.to_dict()
@@ -87,7 +92,7 @@ class Plan:
         rows = {
             "script": [shlex.join([job.target.argv0, *shown["args"]]) + called],
             "engine": [f"{job.engine}: {self.reason}"],
-            "runs as": [f"{self.layout} on {self.machine}"],
+            "runs as": [f"{self.layout} on {self.place}"],
             "runtime": [job.runtime],
             "preload": [", ".join(libraries) or "nothing"],
             "env": [repr(change) for change in self.changes] or ["unchanged"],
@@ -107,6 +112,7 @@ class Plan:
             "runtime": job.runtime,
             "device": job.device,
             "machine": self.machine,
+            "hosts": job.pod.size if job.pod else 1,
             "ranks": job.ranks,
             "processes": job.processes,
             "threads": job.threads,

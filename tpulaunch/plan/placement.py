@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tpulaunch.host import Host
 from tpulaunch.host.variables import is_true, parse_index
+from tpulaunch.job import Pod
 from tpulaunch.options import Options
-from tpulaunch.plan import chips, runtime, simulation, topology
+from tpulaunch.plan import chips, pods, runtime, simulation, topology
 from tpulaunch.plan.engine import Choice
 from tpulaunch.plan.environment import Environment
 from tpulaunch.plan.model import Notice
@@ -24,25 +25,35 @@ class Placement:
     process_env: list[dict[str, str]] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
     device_files: list[str] = field(default_factory=list)
+    pod: Pod | None = None
 
 
-def place(env: Environment, host: Host, choice: Choice, options: Options) -> Placement:
+def place(
+    env: Environment, host: Host, choice: Choice, options: Options, group: Pod | None = None
+) -> Placement:
+    """`group` holds the hosts that a fan-out has started."""
     if choice.replicates and is_true(env.get("XLA_USE_SPMD")):
         env.unset("XLA_USE_SPMD", "SPMD needs a single process, and this engine starts several")
     if options.simulate:
-        placement = _simulated(env, host, choice, options)
+        placement = _simulated(env, host, choice, options, group)
     elif why := chips.why_no_tpu(host, env, choice.jax, options.require_tpu):
         placement = _without_tpu(env, host, choice, options, why)
     else:
         placement = _on_tpu(env, host, choice, options)
+        pods.check_started_whole(placement.pod, group)
+    if placement.device != "tpu" and group and group.size > 1 and not options.this_host_only:
+        placement = replace(placement, pod=group)
     if choice.torch_xla and "torch_xla" in host.frameworks:
         runtime.help_torch_xla_load(env, host, on_tpu=placement.device == "tpu")
     return placement
 
 
-def _simulated(env: Environment, host: Host, choice: Choice, options: Options) -> Placement:
+def _simulated(
+    env: Environment, host: Host, choice: Choice, options: Options, group: Pod | None
+) -> Placement:
     assert options.simulate
-    processes = simulation.configure(env, host, choice, options.simulate)
+    hosts = group.size if group and not options.this_host_only else options.simulate.hosts
+    processes = simulation.configure(env, host, choice, options.simulate, hosts)
     return Placement("simulated", f"a simulated {options.simulate}", processes=processes)
 
 
@@ -61,12 +72,14 @@ def _without_tpu(
             threads = parse_index(env.get("CPU_NUM_DEVICES")) or 1
     hint = "" if host.chips else " (--simulate v5e-8 rehearses one)"
     notice = Notice.warning(f"{why}; running without one{hint}")
-    return Placement("cpu", "this machine", selected, threads=threads, notices=[notice])
+    return Placement("cpu", "a machine with no TPU", selected, threads=threads, notices=[notice])
 
 
 def _on_tpu(env: Environment, host: Host, choice: Choice, options: Options) -> Placement:
     selected = runtime.select(host, choice, options.runtime, on_tpu=True)
-    share = chips.inherited_share(host, env) if host.chips else chips.Share(())
+    share = chips.Share(())
+    if host.chips:
+        share = chips.inherited_share(host, env, options.this_host_only)
     machine = f"{host.platform} {host.accelerator_type or host.generation or 'TPU Node'}"
     notices = []
     if share.partial or share.alone:
@@ -92,4 +105,5 @@ def _on_tpu(env: Environment, host: Host, choice: Choice, options: Options) -> P
     if choice.process_per_chip and host.bus.generation:
         processes, threads = len(share.ids), host.bus.generation.threads_per_process
     files = [host.bus.functions[chip].device_file or "" for chip in share.ids]
-    return Placement("tpu", machine, selected, processes, threads, process_env, notices, files)
+    pod = None if share.alone else pods.of_slice(host, env)
+    return Placement("tpu", machine, selected, processes, threads, process_env, notices, files, pod)

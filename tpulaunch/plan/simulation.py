@@ -14,12 +14,11 @@ from tpulaunch.plan.environment import Environment
 _DEVICE_COUNT_FLAG = "--xla_force_host_platform_device_count"
 
 
-def configure(env: Environment, host: Host, choice: Choice, kind: SliceType) -> int:
-    """Edit `env`, and return how many processes the rehearsal takes."""
-    if kind.hosts > 1:
-        largest = SliceType(kind.generation, kind.generation.max_chips_per_host)
-        raise LaunchError(f"--simulate rehearses one host, and a {kind} has more. Try {largest}.")
-    devices = kind.chips * kind.generation.devices_per_chip
+def configure(env: Environment, host: Host, choice: Choice, kind: SliceType, hosts: int) -> int:
+    """Edit `env` for one of `hosts`, and return how many processes its rehearsal takes."""
+    devices, rest = divmod(kind.chips * kind.generation.devices_per_chip, hosts)
+    if rest:
+        raise LaunchError(f"A {kind} cannot be divided among {hosts} hosts. It has {kind.hosts}.")
     reason = f"--simulate {kind}"
     if choice.engine == "accelerate":
         keep_accelerate_off_xla(env, host)

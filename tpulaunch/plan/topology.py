@@ -11,13 +11,14 @@ from tpulaunch.errors import LaunchError
 from tpulaunch.hardware import CHIP_BOUNDS, SINGLE, SliceType, format_bounds, parse_bounds
 from tpulaunch.host import Host
 from tpulaunch.host.slices import Slice
-from tpulaunch.host.variables import parse_addresses, parse_hostnames
+from tpulaunch.host.variables import parse_addresses, parse_hostnames, parse_index
 from tpulaunch.plan.chips import VISIBLE, Share
 from tpulaunch.plan.engine import Choice
 from tpulaunch.plan.environment import Environment
 from tpulaunch.ranges import count
 
 BASE_PORT = 8476
+_MEGASCALE_PORT = 8080
 
 # torch_xla derives these for each process, but only where they are not already set.
 _PER_PROCESS = (
@@ -47,9 +48,18 @@ def repair(env: Environment, host: Host, share: Share, choice: Choice) -> list[d
     if choice.process_per_chip:
         for name in _PER_PROCESS:
             env.unset(name, "it describes one process, and torch_xla must set it for each")
-    else:
-        _fit_one_process(env, host, tpu_slice)
+        return _megascale_ports(env, len(share.ids)) if tpu_slice.count > 1 else []
+    _fit_one_process(env, host, tpu_slice)
     return []
+
+
+def _megascale_ports(env: Environment, processes: int) -> list[dict[str, str]]:
+    """Each process talks to the other slices itself, and would otherwise take the same two."""
+    base = parse_index(env.get("MEGASCALE_PORT")) or _MEGASCALE_PORT
+    return [
+        {"MEGASCALE_PORT": str(port), "MEGASCALE_DEBUG_PORT": str(port + 1)}
+        for port in range(base, base + 2 * processes, 2)
+    ]
 
 
 def _this_host_alone(env: Environment, host: Host) -> Slice:

@@ -15,6 +15,7 @@ from tpulaunch.supervise import memory
 from tpulaunch.supervise.console import Console
 from tpulaunch.supervise.outcome import HUNG, Outcome, describe_death, signal_name
 from tpulaunch.supervise.output import Outputs
+from tpulaunch.supervise.peers import Peers
 from tpulaunch.supervise.roster import Incident, Process, Roster
 from tpulaunch.supervise.stopping import StopRequests
 from tpulaunch.supervise.tree import Tree
@@ -48,7 +49,9 @@ class Attempt:
         console: Console,
         outputs: Outputs,
         stop: StopRequests,
+        peers: Peers,
     ) -> None:
+        self._peers = peers
         self._job, self._timing, self._console = job, timing, console
         self._outputs, self._stop = outputs, stop
         self._oom_kills = memory.oom_kills()
@@ -117,6 +120,7 @@ class Attempt:
             "abandoned": self._on_abandoned,
             "nursery-exited": lambda message: self._on_launcher_death(message["code"]),
             "stop": self._on_stop,
+            "peer-trouble": self._on_peer_trouble,
         }
 
     def _on_fork(self, message: Message) -> None:
@@ -161,6 +165,7 @@ class Attempt:
         if self._stopping or (incident.process.is_driver and self._driver_gave_up):
             return
         self._incidents.append(incident)
+        self._peers.announce("hung" if incident.status == HUNG else "failed")
         now, first = time.monotonic(), min(each.time for each in self._incidents)
         self._terminate_at = min(now + self._timing.settle, first + self._timing.longest_settle)
 
@@ -170,15 +175,28 @@ class Attempt:
                 self._kill_at = 0
             return
         self._interrupted = not self._incidents
+        self._peers.announce("interrupted")
         grace = self._timing.grace if self._interrupted else self._grace_after_failure()
         self._signal_all(message["signal"], grace)
         hint = "; Ctrl-C again ends it now" if message["signal"] == signal.SIGINT else ""
         name = signal_name(message["signal"])
         self._console.mention(f"{name}: the job has {grace:g} s to stop{hint}")
 
+    def _on_peer_trouble(self, message: Message) -> None:
+        kind = message["kind"]
+        if kind == "hung" and not self._incidents and not self._stopping:
+            self._note_hang(self._timing.hang_timeout)
+        elif kind in ("failed", "hung"):
+            self._terminate_at = min(self._terminate_at, time.monotonic() + self._timing.settle)
+        elif not self._stopping:  # Nothing is wrong with these ranks, so they may checkpoint.
+            self._signal_all(signal.SIGTERM, self._timing.grace)
+        elif kind == "lost" and self._kill_at:
+            self._kill_at = time.monotonic() + self._timing.grace
+
     def _grace_after_failure(self) -> float:
         timing = self._timing
-        alone = len(self._roster.processes) == 1 and self._incidents[0].status != HUNG
+        hung = any(incident.status == HUNG for incident in self._incidents)
+        alone = len(self._roster.processes) == 1 and not hung and not self._job.pod
         return min(timing.grace, timing.lone_exit if alone else timing.grace_after_failure)
 
     def _signal_all(self, number: int, grace: float) -> None:
@@ -197,22 +215,25 @@ class Attempt:
             self._roster.forget_vanished()
         elif not self._incidents:
             self._active_at = max(self._active_at, self._outputs.heard_at)
-            self._check_silence(time.monotonic() - self._active_at)
+            self._check_silence(time.monotonic() - self._peers.last_active(self._active_at))
 
     def _check_silence(self, silence: float) -> None:
         limit = self._timing.hang_timeout
         if limit and not self._roster.has_ranks() and not self._job.spawns_itself:
             limit = max(limit, self._timing.startup_silence)
         if limit and silence >= limit:
-            what = f"hung{self._importing}: no output for {limit:g} s (--hang-timeout)"
-            job = Process(0, "the job", self._roster.launcher.source)
-            self._note(Incident(job, None, 0, HUNG, what, self._roster.dump_stacks()))
+            self._note_hang(limit)
         elif silence >= self._timing.long_silence and not self._mentioned_silence:
             self._mentioned_silence = True
             self._console.say(
                 f"note: no output for {silence:.0f} s. XLA may be compiling; if the job is stuck, "
                 "--hang-timeout SECONDS shows where each rank is."
             )
+
+    def _note_hang(self, limit: float) -> None:
+        what = f"hung{self._importing}: no output for {limit:g} s (--hang-timeout)"
+        job = Process(0, "the job", self._roster.launcher.source)
+        self._note(Incident(job, None, 0, HUNG, what, self._roster.dump_stacks()))
 
     def _collect_late_streams(self) -> None:
         """Empty the inbox, so that no output is lost and nothing reaches the next attempt."""

@@ -30,7 +30,9 @@ def _errors(text: str, command: str) -> list[Finding]:
 
 
 def _tail(failure: Failure) -> str:
-    with contextlib.suppress(OSError), open(failure.log or "", "rb") as log:
+    # Another host's report must never make this one read a file.
+    path = failure.log if failure.is_local else None
+    with contextlib.suppress(OSError), open(path or "", "rb") as log:
         log.seek(max(0, os.fstat(log.fileno()).st_size - _TAIL))
         return log.read().decode(errors="replace")
     return failure.last_words

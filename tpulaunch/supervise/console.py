@@ -26,6 +26,7 @@ class Screen:
     stderr: Sink | None = None
     terminal_size: tuple[int, int] | None = None
     interactive: bool = True  # Whether the job may read this process's standard input.
+    speaks: bool = True  # False where another host speaks for the job.
 
     @classmethod
     def of_this_process(cls) -> Screen:
@@ -139,5 +140,5 @@ class Console:
         while item := self._words.get():
             text, aloud = item
             line = f"tpulaunch: {text}\n".encode(errors="backslashreplace")
-            for lane in self._stderr if aloud else self._stderr[:1]:
+            for lane in self._stderr if aloud and self.screen.speaks else self._stderr[:1]:
                 lane.write(self, b"", line)

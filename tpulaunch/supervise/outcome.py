@@ -12,11 +12,16 @@ from typing import Any
 from tpulaunch.diagnose.model import Finding
 from tpulaunch.ranges import name_all
 
+REFUSED = 2
+HOST_LOST = 69  # EX_UNAVAILABLE.
 HUNG = 124  # As timeout(1) exits.
+
+MEETING = "the meeting"
 
 # What a rank says when another has gone. It can be noticed before the death that caused it.
 _ECHO = re.compile(
     r"Connection (closed|reset) by peer|Socket closed|BrokenProcessPool|ChildFailedError"
+    r"|JAX distributed service detected fatal|Coordination service agent|leader task was preempted"
     r"|gloo.*(Read error|Broken pipe|Connection refused)|Gloo \w+ failed"
 )
 _USAGE_STATUS = 2  # argparse, click and Fire.
@@ -35,10 +40,11 @@ class Failure:
     shown: bool = False  # Whether the user has already seen that output.
     log: str | None = None
     errors: Sequence[str] = ()  # The exception's class and its bases.
+    is_local: bool = True  # False once it has come through the hosts' channel.
 
     @property
     def is_echo(self) -> bool:
-        return bool(_ECHO.search(self.traceback[-2000:]))
+        return bool(_ECHO.search(self.traceback[-2000:] if self.errors else self.last_words))
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,8 @@ class Outcome:
     def incurable(self) -> str | None:
         """Why a restart would fail the same way, if it would."""
         first = self.failures[0]
+        if first.who == MEETING:
+            return "the hosts did not meet"
         if {"ImportError", "SyntaxError"} & set(first.errors):
             return f"a restart cannot cure {first.errors[0]}"
         if first.status == _USAGE_STATUS and "usage" in first.last_words.lower():
@@ -107,12 +115,15 @@ def report(outcome: Outcome) -> str:
     first = alike[0]
 
     if len(alike) == 1:
-        lines = [f"{first.who} on {first.host} {first.what}"]
+        lines = [" ".join(filter(None, [first.who, first.host and f"on {first.host}", first.what]))]
     else:
         what = first.what.replace("was ", "were ", 1)
         lines = [f"{_names(alike)} {what}; the first was {first.who} on {first.host}"]
     if first.traceback:
         lines.append(first.traceback.rstrip())
+    if first.status == HUNG:  # Each host has its own ranks' stacks.
+        others = (each for each in outcome.failures[1:] if each.status == HUNG)
+        return "\n".join([*lines, *(each.traceback for each in others)])
     if first.last_words and not first.errors and not first.shown:
         lines.append("Its last output:\n" + _indent(first.last_words))
     if len({_message(failure) for failure in alike}) > 1:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from tpulaunch.errors import LaunchError, did_you_mean
-from tpulaunch.supervise.storage import files_under
+from tpulaunch.supervise.storage import files_under, is_locked
 
 FORMAT = 1
 MAX_RUNS = 100
@@ -55,14 +55,23 @@ class Record:
 
     def is_running(self) -> bool:
         """The supervisor holds a lock for as long as it lives, so no process id is trusted."""
-        try:
-            with (self.folder / "lock").open("rb") as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except OSError:
-            pass
+        return is_locked(self.folder / "lock")
+
+    def is_adrift(self) -> bool:
+        """Whether its job may be running on other hosts, with no client watching."""
+        with contextlib.suppress(LaunchError):
+            return not self.is_running() and "remote" in (run := self.read()) and not run["outcome"]
         return False
+
+    def amend(self, **fields: Any) -> None:
+        with contextlib.suppress(OSError):
+            self.write({**self.read(), **fields})
+
+    def write(self, data: Mapping[str, Any]) -> None:
+        draft = self.folder / f"run.json.{os.getpid()}"
+        with open(open_private(draft, os.O_TRUNC), "w") as file:
+            json.dump(data, file, indent=2)
+        draft.replace(self.folder / "run.json")
 
     def summary(self) -> dict[str, Any]:
         """The record, with `state` and `status` as they are now."""
@@ -96,7 +105,7 @@ class RecordWriter:
         try:
             self._lock = open_private(self.record.folder / "lock")
             fcntl.flock(self._lock, fcntl.LOCK_EX)
-            self._write()
+            self.record.write(self._data)
         except OSError:
             shutil.rmtree(self.record.folder, ignore_errors=True)
             raise
@@ -104,17 +113,11 @@ class RecordWriter:
     def update(self, **fields: Any) -> None:
         self._data.update(fields)
         with contextlib.suppress(OSError):
-            self._write()
+            self.record.write(self._data)
 
     def close(self) -> None:
         fcntl.flock(self._lock, fcntl.LOCK_UN)
         os.close(self._lock)
-
-    def _write(self) -> None:
-        draft = self.record.folder / "run.json.new"
-        with open(open_private(draft, os.O_TRUNC), "w") as file:
-            json.dump(self._data, file, indent=2)
-        draft.replace(self.record.folder / "run.json")
 
 
 def open_private(path: Path, flags: int = os.O_APPEND) -> int:
@@ -153,5 +156,6 @@ def prune(runs: Path, max_runs: int = MAX_RUNS, max_bytes: int = MAX_BYTES) -> N
     total = 0
     for age, record in enumerate(reversed(list_records(runs))):
         total += sum(status.st_size for _, status in files_under(record.folder))
-        if age and (age >= max_runs or total > max_bytes) and not record.is_running():
+        beyond = age and (age >= max_runs or total > max_bytes)
+        if beyond and not record.is_running() and not record.is_adrift():
             shutil.rmtree(record.folder, ignore_errors=True)

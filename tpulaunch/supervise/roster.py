@@ -90,8 +90,11 @@ class Incident:
 class Roster:
     def __init__(self, job: Job, outputs: Outputs, launcher_streams: list[int]) -> None:
         self._job, self._outputs = job, outputs
-        self._prefixed = job.shown_ranks != [0] and job.ranks > 1
-        self.launcher = Process(0, "the launcher", outputs.add("launcher", launcher_streams, True))
+        self._prefixed = job.shown_ranks != [0] and job.all_ranks > 1
+        # On a pod, what belongs to no rank is shown once, or it would come from every host.
+        self._shows_rest = job.shown_ranks is None or not job.pod or job.pod.index == 0
+        source = outputs.add("launcher", launcher_streams, self._shows_rest)
+        self.launcher = Process(0, "the launcher", source)
         self.driver: Process | None = None
         self.processes: dict[int, Process] = {}
 
@@ -107,11 +110,11 @@ class Roster:
         process.dumps = self._outputs.capture(dumps)
         if index is None:
             process.name = self._job.engine if self._job.replicates else "the script"
-            process.source = self._outputs.add("main", streams, True)
+            process.source = self._outputs.add("main", streams, self._shows_rest)
         else:
             # Its rank is the runtime's to say, once that has started.
             process.name = f"process {index}"
-            shown = self._job.shown_ranks is None or index == 0
+            shown = self._job.shown_ranks is None or (index == 0 and self._shows_rest)
             prefix = f"[{process.name}] " if self._prefixed else ""
             process.source = self._outputs.add(f"startup-{index}", streams, shown, prefix)
 

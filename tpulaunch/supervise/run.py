@@ -10,11 +10,12 @@ import socket
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from tpulaunch import __version__
 from tpulaunch.options import Options
 from tpulaunch.plan import Plan
-from tpulaunch.redact import Redactor, redact_args
+from tpulaunch.redact import HIDDEN, Redactor, redact_args
 from tpulaunch.supervise import outcome as outcomes
 from tpulaunch.supervise import records, storage
 from tpulaunch.supervise.attempt import Attempt, Timing
@@ -22,6 +23,7 @@ from tpulaunch.supervise.console import Console, Screen
 from tpulaunch.supervise.logfile import LogFile
 from tpulaunch.supervise.outcome import Outcome
 from tpulaunch.supervise.output import Outputs
+from tpulaunch.supervise.peers import Peers
 from tpulaunch.supervise.stopping import StopRequests
 
 _LONGEST_BACK_OFF = 60.0
@@ -69,7 +71,10 @@ class Run:
     def record(self) -> records.Record | None:
         return self._writer.record if self._writer else None
 
-    def execute(self, screen: Screen, timing: Timing | None = None) -> Outcome:
+    def execute(
+        self, screen: Screen, timing: Timing | None = None, peers: Peers | None = None
+    ) -> Outcome:
+        self._peers = peers or Peers()
         record, options = self.record, self._options
         timing = timing or Timing(grace=options.grace, hang_timeout=options.hang_timeout)
         stop = StopRequests(record.stop_was_asked if record else bool)
@@ -90,6 +95,14 @@ class Run:
 
     def redact(self, text: str) -> str:
         return self._redactor.text(text)
+
+    def redact_bytes(self, data: bytes) -> bytes:
+        for secret in self._redactor.secrets:
+            data = data.replace(os.fsencode(secret), HIDDEN.encode())
+        return data
+
+    def redact_data(self, data: dict[str, Any]) -> dict[str, Any]:
+        return dict(self._redactor.data(data))
 
     def report(self, outcome: Outcome) -> str:
         return self.redact(outcomes.report(outcome))
@@ -144,7 +157,10 @@ class Run:
         if record:
             environ["TPULAUNCH_RUN_ID"] = record.id
         outputs = Outputs(self._console, record.logs_of(number) if record else None, self._open_log)
-        outcome = Attempt(job, environ, timing, self._console, outputs, stop).run()
+        if missed := self._peers.meet(stop, self._console):
+            return missed
+        outcome = Attempt(job, environ, timing, self._console, outputs, stop, self._peers).run()
+        outcome = self._peers.conclude(outcome)
         if not outcome.failures:
             return outcome
         from tpulaunch.supervise.autopsy import examine  # The rules load only when they are needed.

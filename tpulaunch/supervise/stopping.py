@@ -16,18 +16,23 @@ class StopRequests:
     def __init__(self, was_asked: Callable[[], bool] = bool) -> None:
         self.inbox = Inbox()
         self.signal: int | None = None  # The first one.
+        self.insisted = False
         self._was_asked = was_asked
 
     def request(self, number: int) -> None:
         """Safe to call from a signal handler."""
         # Only Ctrl-C cuts the grace short: init systems and shells send the others twice.
         insistent = self.signal is not None and number == signal.SIGINT
-        self.signal = self.signal or number
+        self.signal, self.insisted = self.signal or number, self.insisted or insistent
         self.inbox.put({"event": "stop", "signal": number, "insistent": insistent})
 
     def poll(self) -> None:
         if self.signal is None and self._was_asked():
             self.request(signal.SIGTERM)
+
+    def discard_messages(self) -> None:
+        while not self.inbox.empty():
+            self.inbox.get()
 
     def sleep(self, seconds: float) -> None:
         """Ends early on a request."""

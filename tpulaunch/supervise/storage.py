@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,6 +20,21 @@ def _folder(environ: Mapping[str, str], name: str, xdg: str, default: str) -> Pa
 
 def runs_folder(environ: Mapping[str, str]) -> Path:
     return _folder(environ, "runs", "XDG_STATE_HOME", ".local/state")
+
+
+def spools_folder(environ: Mapping[str, str]) -> Path:
+    return _folder(environ, "fan-outs", "XDG_STATE_HOME", ".local/state")
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        pass
+    return False
 
 
 def cache_folder(environ: Mapping[str, str]) -> Path | None:

@@ -10,9 +10,8 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping
-from pathlib import Path
 
-from tpulaunch import worker
+from tpulaunch import boot
 from tpulaunch.errors import LaunchError
 from tpulaunch.job import Job
 from tpulaunch.worker.channel import Channel, Message, memory_file
@@ -35,7 +34,7 @@ class Tree:
         passed = (job_file, self._their_end.socket.fileno(), lifeline)
         try:
             self._keeper = subprocess.Popen(
-                [sys.executable, Path(worker.__file__).with_name("boot.py"), *map(str, passed)],
+                [sys.executable, boot.__file__, "tpulaunch.worker.main", *map(str, passed)],
                 env=environ,
                 stdin=None if interactive else subprocess.DEVNULL,
                 stdout=pipes[0][1],

@@ -19,7 +19,8 @@ from tpulaunch.worker.context import Context, install
 from tpulaunch.worker.rank import attach_process, reporting, running_rank
 
 
-def main(job_fd: int, channel_fd: int, lifeline_fd: int) -> None:
+def main() -> int:
+    job_fd, channel_fd, lifeline_fd = map(int, sys.argv[1:])
     job = Job.decode(read_all(job_fd))
     os.close(job_fd)
     if job.parcel is not None:
@@ -37,15 +38,17 @@ def main(job_fd: int, channel_fd: int, lifeline_fd: int) -> None:
     order = nursery.serve(orders, channel)
     if may_preload:
         preload.forget_shared_randomness()
-    sys.exit(_drive(job) if order is None else _carry_out(order))
+    return _drive(job) if order is None else _carry_out(order)
 
 
 def _drive(job: Job) -> int:
     attach_process(index=None)
     with reporting() as outcome:
-        if job.driver_is_rank or _engine_is_missing(job):
-            with running_rank(0):
-                script.run(0)
+        if job.pod and job.engine == "jax":
+            script.run(job.first_rank)  # It becomes a rank once JAX has numbered the processes.
+        elif job.driver_is_rank or _engine_is_missing(job):
+            with running_rank(job.first_rank):
+                script.run(job.first_rank)
         elif job.spawns_itself:
             script.run(0)
         else:

@@ -15,7 +15,9 @@ from tpulaunch.worker.hooks import after_import
 def install(job: Job) -> None:
     for name in ("torch_xla._internal.pjrt", "torch_xla.experimental.pjrt"):
         after_import(name, _supervise_spawn)
-    after_import("jax._src.distributed", _skip_distributed_on_one_host)
+    after_import("jax", _coordinate_jax)
+    if job.pod and job.device == "tpu":
+        after_import("torch_xla._internal.tpu", _keep_worker_id)
     if job.broadcast_weights:
         after_import("accelerate.accelerator", _broadcast_prepared_models)
     if job.threads > 1:
@@ -34,16 +36,19 @@ def _supervise_spawn(pjrt: Any) -> None:
         xmp.supervise(pjrt)
 
 
-def _skip_distributed_on_one_host(distributed: Any) -> None:
-    """On Kaggle, JAX would take `local` for a host name, and ask metadata that is not there."""
-    initialize = distributed.initialize
+def _coordinate_jax(jax: Any) -> None:
+    from tpulaunch.worker import coordination
 
-    @functools.wraps(initialize)
-    def initialize_if_addressed(coordinator_address: Any = None, *args: Any, **kwargs: Any) -> None:
-        if coordinator_address or os.environ.get("JAX_COORDINATOR_ADDRESS"):
-            initialize(coordinator_address, *args, **kwargs)
+    coordination.take_over(jax)
 
-    distributed.initialize = initialize_if_addressed
+
+def _keep_worker_id(tpu: Any) -> None:
+    """Once a process has its task id, torch_xla would take that for its host's number."""
+    read_variables = tpu.build_tpu_env_from_vars
+    tpu.build_tpu_env_from_vars = lambda: {
+        **read_variables(),
+        "WORKER_ID": os.environ["TPU_WORKER_ID"],
+    }
 
 
 def _broadcast_prepared_models(module: Any) -> None:

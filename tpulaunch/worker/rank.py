@@ -40,18 +40,23 @@ def _hand_over(event: str, fds: list[int], **fields: object) -> None:
 
 @contextlib.contextmanager
 def running_rank(rank: int) -> Iterator[threads.RankState]:
-    """From here on this thread is `rank`. An exit with status 0 ends only the block."""
+    """An exit with status 0 ends only the block, and not another rank of this process."""
+    state = become_rank(rank)
+    with reporting():
+        yield state
+
+
+def become_rank(rank: int) -> threads.RankState:
     job = current().job
     shown = job.shown_ranks is None or rank in job.shown_ranks
     readers, writers = streams.open_streams(job, shown)
     _hand_over("rank", readers, rank=rank)
     state = threads.become(rank)
-    if threading.current_thread() is threading.main_thread():
+    if job.threads == 1 or threading.current_thread() is threading.main_thread():
         streams.redirect_process(writers)
     else:
         state.open_streams(writers)
-    with reporting():
-        yield state
+    return state
 
 
 @dataclass

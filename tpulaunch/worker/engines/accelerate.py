@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
-import socket
 import sys
 from typing import Any
 
 from tpulaunch.job import Job
-from tpulaunch.worker import pool, script, threads
-from tpulaunch.worker.context import current
-from tpulaunch.worker.engines import xmp
-from tpulaunch.worker.rank import running_rank
+from tpulaunch.worker import script, threads
+from tpulaunch.worker.engines import ranks, xmp
 
 
 def drive(job: Job) -> None:
@@ -65,20 +62,4 @@ def _run_without_xla(job: Job, launch: Any, arguments: Any) -> None:
     os.environ.update(launch.prepare_simple_launcher_cmd_env(arguments)[1])
     if not threads_given:
         os.environ.pop("OMP_NUM_THREADS", None)  # A lone process should keep every core.
-    if job.processes > 1:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        size = str(job.processes)
-        os.environ.update(
-            MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size
-        )
-        if sys.platform == "linux":
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    pool.run_fresh([functools.partial(_run_cpu_rank, rank) for rank in range(job.processes)])
-
-
-def _run_cpu_rank(rank: int) -> None:
-    if current().job.processes > 1:
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
-    with running_rank(rank):
-        script.run(rank)
+    ranks.start(job, script.run)

@@ -1,21 +1,20 @@
-"""The worker's entry point: `python boot.py JOB_FD CHANNEL_FD LIFELINE_FD`."""
+"""`python boot.py MODULE [ARGS...]` runs MODULE's `main()` from this very copy of tpulaunch.
+
+The Python need not have tpulaunch installed, and nothing is added to its sys.path.
+"""
 
 import sys
 
 if __name__ == "__main__":
-    # Load this very copy of tpulaunch, and leave no trace of it on the script's sys.path.
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]
 
     import importlib.util
     import os
 
-    package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    package = os.path.dirname(os.path.abspath(__file__))
     spec = importlib.util.spec_from_file_location("tpulaunch", f"{package}/__init__.py")
     assert spec and spec.loader
     sys.modules["tpulaunch"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["tpulaunch"])
-
-    from tpulaunch.worker.main import main
-
-    main(*map(int, sys.argv[1:]))
+    sys.exit(importlib.import_module(sys.argv.pop(1)).main())

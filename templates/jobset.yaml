@@ -1,0 +1,43 @@
+# Made by `tpulaunch jobset`. The image must hold tpulaunch and the script.
+apiVersion: jobset.x-k8s.io/v1alpha2
+kind: JobSet
+metadata:
+  name: @@name@@
+  annotations: @@annotations@@
+spec:
+  failurePolicy:
+    maxRestarts: @@max_restarts@@
+  replicatedJobs:
+    - name: slice
+      replicas: @@slices@@
+      template:
+        spec:
+          parallelism: @@hosts@@
+          completions: @@hosts@@
+          completionMode: Indexed
+          backoffLimit: 0  # One host cannot rejoin a slice, so the whole set restarts.
+          template:
+            spec:
+              restartPolicy: Never
+              terminationGracePeriodSeconds: @@grace@@
+              nodeSelector: @@selectors@@
+              containers:
+                - name: job
+                  image: @@image@@
+                  command: @@command@@
+                  env: @@env@@
+                  envFrom: @@env_from@@
+                  ports:
+                    - containerPort: 8471  # libtpu, within a slice
+                    - containerPort: 8080  # libtpu, between slices
+                    - containerPort: 8490  # The hosts' meeting
+                  resources:
+                    limits:
+                      google.com/tpu: @@chips@@
+                  volumeMounts:
+                    - name: shm
+                      mountPath: /dev/shm
+              volumes:
+                - name: shm  # The default is too small for loader workers.
+                  emptyDir:
+                    medium: Memory

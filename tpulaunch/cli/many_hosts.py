@@ -1,0 +1,122 @@
+"""`tpulaunch run` on other hosts, real or simulated."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tpulaunch import flags, pipeline, script
+from tpulaunch.cli.background import detach
+from tpulaunch.errors import LaunchError
+from tpulaunch.host import observe
+from tpulaunch.options import HostOptions, Options, SetupOptions
+from tpulaunch.pod import client
+from tpulaunch.pod.client import RemoteRun
+from tpulaunch.pod.fanout import Ending, Request
+from tpulaunch.pod.snapshot import Snapshot
+from tpulaunch.pod.ssh import Transport, read_hosts
+from tpulaunch.ranges import count
+from tpulaunch.redact import Redactor, redact_args
+from tpulaunch.supervise.console import Screen
+
+MAX_SIMULATED_HOSTS = 16
+
+
+def rehearse(options: Options, target: str, as_module: bool, args: list[str]) -> int:
+    assert options.simulate
+    if (hosts := options.simulate.hosts) > MAX_SIMULATED_HOSTS:
+        raise LaunchError(
+            f"A {options.simulate} has {hosts} hosts, and one machine rehearses up to "
+            f"{MAX_SIMULATED_HOSTS}. Choose a smaller slice."
+        )
+    run = RemoteRun(Request(target, as_module, args, options, None), os.environ)
+    names = [f"simulated-{index}" for index in range(hosts)]
+    return execute(run, lambda _: run.launch_on(names, client.rehearsal_of(run.record)))
+
+
+def fan_out(options: Options, target: str, as_module: bool, args: list[str]) -> int:
+    hosts = read_hosts(options.hosts) if options.hosts else _hosts_of_this_slice()
+    request = make_request(options, target, as_module, args)
+    if options.dry_run:
+        print_dry_run(request, {"hosts": hosts})
+        return 0
+    transport = Transport(options.ssh_config)
+    run = RemoteRun(request, os.environ)
+    return execute(run, lambda _: run.launch_on(hosts, transport))
+
+
+def execute(run: RemoteRun, job: Callable[[RemoteRun], Ending]) -> int:
+    options = run.request.options
+    if options.detach:
+        return detach(run.record.id, options, [], lambda screen: run.execute(screen, job))
+    return run.execute(Screen.of_this_process(), job)
+
+
+def _hosts_of_this_slice() -> list[str]:
+    host = observe(dict(os.environ))
+    if host.slices > 1:
+        raise LaunchError("A host knows only its own slice. For several, use --hosts or --tpu.")
+    if host.hosts == 1 or not host.slice.hostnames:
+        raise LaunchError(
+            "--all-hosts: this machine knows of no other host. Drop it, or use --hosts."
+        )
+    return list(host.slice.hostnames)
+
+
+def make_request(options: Options, target: str, as_module: bool, args: list[str]) -> Request:
+    """Checks here what can be checked here, and names every file as the hosts will see it."""
+    folder = pipeline.working_folder()
+
+    def relative(path: str, what: str) -> str:
+        whole = Path(os.path.abspath(path))
+        whole = whole.parent.resolve() / whole.name
+        if not whole.is_file():
+            raise LaunchError(f"{what} {path}: no such file.")
+        if not whole.is_relative_to(folder):
+            raise LaunchError(
+                f"{path} is outside {folder}, which is what the hosts get. Move it in."
+            )
+        return str(whole.relative_to(folder))
+
+    needed = []
+    name, _, function = target.rpartition(":") if not os.path.exists(target) else ("", "", "")
+    # A module may be installed only on the hosts.
+    if not as_module and (not name or name.endswith(".py")):
+        found = script.read(target, args, folder).target
+        needed.append(relative(found.path, "TARGET"))
+        target = f"{needed[0]}:{function}" if name else needed[0]
+    files: dict[str, Any] = {
+        option: relative(path, flags.flag(option))
+        for option in ("requirements", "accelerate_config")
+        if (path := getattr(options, option))
+    }
+    snapshot = Snapshot(folder, [*needed, *files.values()])
+    return Request(target, as_module, args, dataclasses.replace(options, **files), snapshot)
+
+
+def print_dry_run(request: Request, facts: dict[str, object]) -> None:
+    assert request.snapshot
+    options = request.options
+    passed = flags.chosen(options, HostOptions)
+    words = [*flags.as_flags({k: v for k, v in passed.items() if k != "env"})]
+    words += [f"--env={name}" for name in options.env] + ["-m"] * request.as_module
+    facts = {
+        **facts,
+        "files": len(request.snapshot.manifest),
+        **flags.chosen(options, SetupOptions),
+        "command": shlex.join(
+            ["tpulaunch", "run", *words, request.target, *redact_args(request.args)]
+        ),
+    }
+    facts = Redactor({**os.environ, **options.env}, request.args).data(facts)
+    if options.json:
+        print(json.dumps(facts, indent=2))
+        return
+    facts["files"] = f"{count(len(request.snapshot.manifest), 'file')} to send"
+    for name, value in facts.items():
+        print(f"{name:14}{value if isinstance(value, str) else json.dumps(value)}")

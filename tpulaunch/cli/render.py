@@ -1,0 +1,58 @@
+"""The commands that print a file for another system to run."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+
+from tpulaunch import flags
+from tpulaunch.cli.command import Command
+from tpulaunch.cli.run import TARGETS, split_target
+from tpulaunch.cloud import jobset as jobsets
+from tpulaunch.errors import LaunchError
+from tpulaunch.flags import option, switch
+from tpulaunch.hardware import SliceType
+from tpulaunch.options import HostOptions
+
+
+# fmt: off
+@dataclass(frozen=True)
+class JobsetOptions(HostOptions):
+    type: SliceType | None = option(None, flags.read_type, "TYPE", "of each slice, such as v6e-16")
+    image: str | None = option(None, flags.read_text, "IMAGE", "with tpulaunch and the script in it")
+    slices: int = option(1, flags.read_positive, "N", "how many slices (default 1)")
+    name: str | None = option(None, flags.read_text, "NAME", "of the JobSet (default: the script's)")
+    secret: str | None = option(None, flags.read_text, "NAME", "take variables from this Secret")
+    spot: bool = switch("run on spot nodes")
+# fmt: on
+
+
+def jobset(options: JobsetOptions, operands: list[str]) -> int:
+    target, as_module, args = split_target(operands)
+    if not options.type or not options.image:
+        raise LaunchError("Name both, as in: tpulaunch jobset --type v6e-16 --image IMAGE train.py")
+    passed = flags.chosen(options, HostOptions)
+    # Kubernetes sets the variables and makes the restarts.
+    run_flags = flags.as_flags(
+        {k: v for k, v in passed.items() if k not in ("env", "max_restarts")}
+    )
+    run_flags += [f"--env={name}" for name in options.env]
+    if not options.simulate and not options.require_tpu:
+        run_flags.append("--require-tpu")
+    manifest = jobsets.render(
+        name=options.name or jobsets.default_name(target),
+        kind=options.type,
+        slices=options.slices,
+        image=options.image,
+        command=["tpulaunch", "run", *run_flags, *["-m"] * as_module, target, *args],
+        env=options.env,
+        secret=options.secret,
+        spot=options.spot,
+        max_restarts=options.max_restarts,
+        grace=options.grace,
+    )
+    sys.stdout.buffer.write(manifest.encode())
+    return 0
+
+
+COMMANDS = {"jobset": Command(JobsetOptions, jobset, "TARGET [ARGS...]", None, TARGETS)}

@@ -1,0 +1,1 @@
+"""Google Cloud and Kubernetes: the TPU API, the startup script and the JobSet."""

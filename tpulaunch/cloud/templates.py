@@ -1,0 +1,28 @@
+"""Fill in the files under templates/. Whoever passes a value has quoted it for its place."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from tpulaunch.errors import LaunchError
+from tpulaunch.redact import HIDDEN, redact_args, redact_value
+
+
+def render(name: str, **values: object) -> str:
+    package = Path(__file__).resolve().parents[1]
+    # A wheel holds the folder inside the package, and a checkout beside it.
+    folder = next(f for f in (package / "templates", package.parent / "templates") if f.is_dir())
+    # One pass, so that a value which looks like a placeholder stays as it is.
+    return re.sub(r"@@(\w+)@@", lambda slot: str(values[slot[1]]), (folder / name).read_text())
+
+
+def refuse_secrets(env: Mapping[str, str], words: Sequence[str], why: str, safe_way: str) -> None:
+    names = [f"--env {name}" for name, value in env.items() if redact_value(name, value) != value]
+    hidden = redact_args(words)
+    for position, word in enumerate(hidden):
+        if word != words[position]:
+            names.append(hidden[position - 1] if word == HIDDEN and position else word)
+    if names:
+        raise LaunchError(f"{names[0]:.100} looks like a secret, and {why}. {safe_way}")

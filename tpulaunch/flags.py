@@ -1,0 +1,162 @@
+"""Dataclass fields that are also flags, and the readers that check their values."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import field
+from typing import Any, TypeVar
+
+from tpulaunch.errors import LaunchError, did_you_mean
+from tpulaunch.hardware import SliceType
+from tpulaunch.ranges import parse_ranges
+
+# Options that people bring from other launchers.
+FOREIGN = {
+    "num_cores": "tpulaunch counts the chips itself",
+    "num_processes": "tpulaunch counts the chips itself",
+    "nproc_per_node": "tpulaunch counts the chips itself",
+    "nprocs": "tpulaunch counts the chips itself",
+    "main_training_function": "write script.py:function, or nothing",
+    "mixed_precision": "give it to Accelerator() or TrainingArguments()",
+    "config_file": "it is --accelerate-config here",
+}
+
+Reader = Callable[[Any], Any]
+T = TypeVar("T")
+
+
+def one_of(*choices: str) -> Reader:
+    def read(value: Any) -> str:
+        if str(value).lower() not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return str(value).lower()
+
+    return read
+
+
+def read_switch(value: Any) -> bool:
+    if str(value).lower() not in ("true", "false", "1", "0"):
+        raise ValueError("no value, or true or false")
+    return str(value).lower() in ("true", "1")
+
+
+def read_count(value: Any) -> int:
+    if not re.fullmatch("[0-9]{1,9}", str(value)):
+        raise ValueError("a whole number, 0 or more")
+    return int(value)
+
+
+def read_seconds(value: Any) -> float:
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+(?:e[+-]?[0-9]{1,2})?)([smh]?)", str(value))
+    if not match or not math.isfinite(float(match[1])):
+        raise ValueError("a time, such as 90, 90s, 15m or 2h")
+    return float(match[1]) * {"m": 60, "h": 3600}.get(match[2], 1)
+
+
+def read_text(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not value:
+        raise ValueError("some text")
+    return str(value)
+
+
+def read_numbers(value: Any) -> tuple[int, ...]:
+    listed = isinstance(value, list | tuple | range | set)
+    numbers = parse_ranges(",".join(map(str, value)) if listed else str(value))
+    if numbers is None:
+        raise ValueError("numbers, such as 0,2-3")
+    return numbers
+
+
+def read_ranks(value: Any) -> tuple[int, ...] | None:
+    try:
+        return None if value == "all" else read_numbers(value)
+    except ValueError:
+        raise ValueError("all, or ranks such as 0,2-3") from None
+
+
+def read_variables(value: Any) -> dict[str, str]:
+    if isinstance(value, Mapping):
+        value = [f"{name}={text}" for name, text in value.items()]
+    variables = {}
+    for item in value if isinstance(value, list | tuple) else [value]:
+        name, equals, text = str(item).partition("=")
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or "\0" in text:
+            # The item is not repeated: it may be a secret that lost its name.
+            raise LaunchError("--env takes NAME=VALUE, or NAME alone to pass on its present value.")
+        if not equals and name not in os.environ:
+            raise LaunchError(
+                f"--env {name}: it is not set here. Export it, or write --env {name}=VALUE."
+            )
+        variables[name] = text if equals else os.environ[name]
+    return variables
+
+
+def read_texts(value: Any) -> tuple[str, ...]:
+    return tuple(map(read_text, value if isinstance(value, list | tuple) else [value]))
+
+
+def read_positive(value: Any) -> int:
+    if not re.fullmatch("[1-9][0-9]{0,3}", str(value)):
+        raise ValueError("a whole number from 1 to 9999")
+    return int(value)
+
+
+def read_type(value: Any) -> SliceType:
+    return SliceType.parse(str(value))
+
+
+REPEATING = (read_variables, read_texts)
+
+
+def option(default: T, read: Reader, value: str, about: str) -> T:
+    """A field that is also a flag. `value` stands for what it takes in the help."""
+    metadata = {"read": read, "value": value, "about": about}
+    return field(default_factory=lambda: default, metadata=metadata)
+
+
+def switch(about: str) -> bool:
+    return option(False, read_switch, "", about)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def build(kind: type[T], values: Mapping[str, Any]) -> T:
+    """Check and convert `values` into the options dataclass `kind`. None means the default."""
+    fields = {each.name: each for each in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    converted = {}
+    for name, value in values.items():
+        if name not in fields:
+            hint = f": {FOREIGN[name]}." if name in FOREIGN else f".{did_you_mean(name, fields)}"
+            raise LaunchError(f"There is no option {name}{hint}")
+        if value is None:
+            continue
+        try:
+            converted[name] = fields[name].metadata["read"](value)
+        except ValueError as expected:
+            raise LaunchError(f"{flag(name)} takes {expected}, not {value!r:.80}.") from None
+    return kind(**converted)
+
+
+def chosen(options: Any, kind: type) -> dict[str, Any]:
+    """Those fields of `kind` that differ from their defaults, as JSON that `build` takes back."""
+    values, defaults = {}, kind()
+    for each in dataclasses.fields(kind):
+        value = getattr(options, each.name)
+        if value != getattr(defaults, each.name):
+            values[each.name] = str(value) if isinstance(value, SliceType) else value
+    return {name: "all" if value is None else value for name, value in values.items()}
+
+
+def as_flags(values: Mapping[str, Any]) -> list[str]:
+    """What `chosen` gives, as a command line. For options that do not repeat."""
+    flags = []
+    for name, value in values.items():
+        text = ",".join(map(str, value)) if isinstance(value, tuple | list) else value
+        flags.append(flag(name) if value is True else f"{flag(name)}={text}")
+    return flags

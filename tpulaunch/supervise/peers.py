@@ -1,0 +1,26 @@
+"""What a supervisor needs of the job's other hosts. `pod.member` has the real ones."""
+
+from __future__ import annotations
+
+from tpulaunch.supervise.console import Console
+from tpulaunch.supervise.outcome import Outcome
+from tpulaunch.supervise.stopping import StopRequests
+
+
+class Peers:
+    """A host that runs alone. Real peers also put `peer-trouble` messages in the inbox."""
+
+    def meet(self, stop: StopRequests, console: Console) -> Outcome | None:
+        """Wait until every host is ready for an attempt. Returns an outcome if they are not."""
+        return None
+
+    def announce(self, trouble: str) -> None:
+        """Tell the others at once that this host has `failed`, `hung` or been `interrupted`."""
+
+    def last_active(self, here: float) -> float:
+        """When any host last had output, given when this one did."""
+        return here
+
+    def conclude(self, outcome: Outcome) -> Outcome:
+        """Exchange this host's outcome for the whole job's."""
+        return outcome

@@ -19,6 +19,7 @@ from tpulaunch.diagnose.rules import RULES
 
 LINES = (Path(__file__).with_name("data") / "messages.txt").read_text().splitlines()[1:]
 MESSAGES = [tuple(line.split("  ", 1)) for line in LINES]
+MAIN_MESSAGE = dict(reversed(MESSAGES))
 NOISE = """\
 E external/local_xla/cuda_dnn.cc:9261] Unable to register cuDNN factory: Attempting to register
 AttributeError: 'MessageFactory' object has no attribute 'GetPrototype'
@@ -68,6 +69,10 @@ FORMS = {
     "rank": prefixed("[rank3]: "),
     "time and rank": prefixed("2026-01-02T03:04:05.678Z [default1]:"),
     "kaggle": prefixed("120.5s\t33\t"),
+    "kaggle's page": prefixed("120.5s\n33\n"),
+    "xla_dist": prefixed("2026-01-02 03:04:05 10.0.0.7 [2] "),
+    "glog": prefixed("E0102 03:04:05.678000 77 torch/elastic/api.py:732] "),
+    "vllm": prefixed("(Worker pid=77) ERROR 01-02 03:04:05 [executor.py:871] "),
     "journal": prefixed("Jan  2 03:04:05 my-tpu python[77]: "),
     "json lines": lambda text: "\n".join(json.dumps({"log": x}) for x in text.splitlines(True)),
     "utf-16": lambda text: text.encode("utf-16"),
@@ -98,7 +103,7 @@ def test_each_rule_in_every_form(rule, message):
 def test_a_message_is_found_wherever_it_was_wrapped():
     rng = random.Random(0)
     for name in ("worker-addresses-mismatch", "hbm-oom", "torch-xla-abi-mismatch", "fp16-on-tpu"):
-        message = dict(MESSAGES)[name]
+        message = MAIN_MESSAGE[name]
         for _ in range(20):
             width = rng.randint(20, 80)
             wrapped = "\n".join(message[at : at + width] for at in range(0, len(message), width))
@@ -147,9 +152,56 @@ def test_a_cuda_assertion_outranks_its_side_effects(assertion, hint):
 
 
 def test_a_warning_is_the_error_only_when_the_log_shows_that_it_was_fatal():
-    waiting = dict(MESSAGES)["pod-partial-launch"] + "\n"
+    waiting = MAIN_MESSAGE["pod-partial-launch"] + "\n"
     assert errors(waiting) == ["pod-partial-launch"] and errors(waiting + "step\n" * 30) == []
     assert errors(NOISE + "ERROR: No matching distribution found for peft\n") == ["no-internet"]
+
+
+ON_GPUS = "Launching training on 8 GPUs.\n"
+BUSY = "RuntimeError: TPU initialization failed: open(/dev/accel1): Operation not permitted"
+WORDINGS = [
+    ("host-oom-kill", "step 3\nKilled"),
+    ("host-oom-kill", " 10%|█    | 1/10 [00:09<01:21, 9.0s/it]Killed"),
+    ("fork-after-device-init", "RuntimeError: CUDA error: initialization error"),
+    ("fork-after-device-init", "RuntimeError: CUDA has been initialized before notebook_launcher()"),
+    ("notebook-launcher-misses-tpu", ON_GPUS + TRACEBACK.rsplit("TypeError")[0] + BUSY),
+    ("libtpu-version-mismatch", "F org_tensorflow/a.inc:3] TpuEmbeddingEngine_X not available in this library"),
+    ("outdated-install-recipe", "E driver.cc:10] Failed to open the gRPC driver: 4"),
+    ("port-in-use", "[E socket.cpp:4] The server socket has failed to listen on any local network address"),
+    ("no-internet", "WARNING: Retrying: Failed to establish a new connection: getaddrinfo failed"),
+    ("quota-exceeded", "Insufficient regional quota to satisfy request: resource CPUS"),
+    ("startup-script-failure", "INFO startup-script: Return code 1."),
+    ("zone-stockout", "W 01-02 Insufficient reserved capacity\nsky.ResourcesUnavailableError: none"),
+    ("hbm-oom", "W a.cc:1] OP_REQUIRES failed at tpu_op.cc:2 : RESOURCE_EXHAUSTED: Out of memory"),
+    ("tpu-device-busy", "INFO: The TPU is already in use\nWARNING: Falling back to cpu."),
+    ("pod-partial-launch", MAIN_MESSAGE["pod-partial-launch"]
+        + "\nRuntimeError: TPU initialization failed: Failed to connect to 10.0.0.2:8471"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("name", "log"), WORDINGS, ids=[name for name, _ in WORDINGS])
+def test_other_wordings_and_levels(name, log):
+    assert errors(log)[:1] == [name]
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        ON_GPUS,
+        "Killed 2 idle workers\nsample: the dragon was Killed",
+        "[rank0]:[W102 03:04:05.6 socket.cpp:4] failed to bind (errno: 98 - Address already in use)",
+        "2026-01-02 03:04:05.6: I tensorflow/tpu/helper.cc:66] libtpu.so already in use by pid 7",
+        "libtpu.so already in used by another process.",
+        '  warnings.warn("Not enough free disk space to download the file.")',
+        "Error processing line 1 of a.pth:\n"
+        + TRACEBACK.rsplit("TypeError")[0]
+        + "ModuleNotFoundError: No module named 'a'",
+        prefixed("W0102 03:04:05.678000 77 convert_frame.py:9] ")(TRACEBACK),
+    ],
+)
+def test_what_a_job_survives_is_not_blamed_and_hides_nothing(log):
+    assert errors(log) == []
+    assert errors(f"{log}\nstep 1\n{TRACEBACK}") == ["unrecognised-error"]
 
 
 def test_a_long_log_streams_in_flat_memory_and_loses_nothing_at_a_boundary():
@@ -181,7 +233,7 @@ def test_the_troubleshooting_page_is_current():
 
 
 def test_run_explains_its_own_failure_and_does_not_retry_it(project):
-    project.write("train.py", f"print('ran')\nraise RuntimeError({dict(MESSAGES)['hbm-oom']!r})")
+    project.write("train.py", f"print('ran')\nraise RuntimeError({MAIN_MESSAGE['hbm-oom']!r})")
     result = project.run("--max-restarts", "2", "train.py", status=1)
     assert result.stdout == "ran\n" and "fix: Halve the per-device batch" in result.stderr
     (first, *_) = project.json("explain", "--json")["findings"]

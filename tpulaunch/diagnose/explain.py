@@ -21,7 +21,9 @@ _DIGITS = b"0123456789"
 
 # The first of these in a line says how its writer saw it. A library that only warns has gone on.
 _LEVEL = re.compile(
-    r"(?P<mild>^\[?[WI]\d{4}\b|^\[?W |\b(WARN|WARNING|INFO|DEBUG)\b|Warning:)"
+    r"(?P<mild>^\[?[WI]\d{3,4}\b|^\[?W |^I [ \d]{0,12}\S{1,150}:\d{1,6}\]|[Ww]arning:|\bwarn\("
+    # The guest agent passes on all of a startup script's output as INFO.
+    r"|\b(WARN|WARNING|INFO(?! startup-script)|DEBUG)\b)"
     r"|Error\b|ERROR|FATAL|INVALID_ARGUMENT|Exception\b"
 )
 # tpulaunch's own notices, and the source lines that IPython shows around a frame.
@@ -109,6 +111,9 @@ class _Scanner:
         for hit in hits:
             if hit.rule in self._fatal:
                 hit.severity = "error"
+        if not traceback:
+            ignored = self._tracebacks.ignored
+            hits = [h for h in hits if h.rule.tier != Tier.EXCEPTION or h.evidence not in ignored]
         hits = _with_exception(hits, traceback)
         if not any(hit.severity == "error" and hit.rule.tier < Tier.WRAPPER for hit in hits):
             for hit in hits:

@@ -33,8 +33,18 @@ _TIME = (
 _SPEAKER = (
     r"\[(?:rank|default|host|worker|process|pod/|slice)[^\]\n]{0,99}\]:?|\[\d{1,5}(?:,\d{1,5})?\]"
     r"(?:<std\w{3}>)?:?|\([^()\n]{0,99}(?:pid|rank)=[^()\n]{0,99}\)| {0,3}\d{1,4}:(?= )"
+    r"|\d{1,3}(?:\.\d{1,3}){3} \[\d{1,5}\]"
 )
-_PREFIX = re.compile(rf"(?:(?:{_TIME}|(?P<speaker>{_SPEAKER})|>(?= )|[│┃])[ \t]?){{1,4}}")
+# glog and vLLM put these before each line of a traceback. Milder ones stay, to show their level.
+_ERROR_LEVEL = (
+    r"E\d{4} [\d:.]{8,30} {1,9}\d{1,20} \S{1,200}:\d{1,6}\]"
+    r"|ERROR \d\d-\d\d [\d:.]{8,15} \[?\S{1,99}:\d{1,6}\]"
+)
+_PREFIX = re.compile(
+    rf"(?:(?:{_TIME}|{_ERROR_LEVEL}|(?P<speaker>{_SPEAKER})|>(?= )|[│┃])[ \t]?){{1,4}}"
+)
+# Copied from Kaggle's log page, each line's time and number are lines of their own.
+_KAGGLE_CELLS = re.compile(r"\n\d{1,7}\.\ds\r?\n\d{1,9}\r?(?=\n)")
 
 Line = tuple[str, str]  # Who wrote it, if it says, and its text.
 
@@ -112,6 +122,7 @@ def clean_lines(text: str) -> list[Line]:
     """Without colours and prefixes, and none of them long."""
     if '":' in text:
         text = "\n".join(map(_unwrap_json, text.split("\n")))
+    text = _KAGGLE_CELLS.sub("", text)
     lines = []
     for raw in _COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n").split("\n"):
         prefix = _PREFIX.match(raw)

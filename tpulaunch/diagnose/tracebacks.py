@@ -20,6 +20,7 @@ _CHAINED = re.compile("During handling of the above|The above exception was the 
 _HARMLESS = re.compile(
     r"Exception ignored|Error in atexit|--- Logging error|Jax plugin configuration error"
     r"|Error in sitecustomize|Error processing line|GetPrototype|WON'T CONVERT"
+    r"|matching Triton is not available"
     r"|^\W{0,3}(WARNING|INFO|DEBUG|[WI]\d{4})\b.{0,300}(:$|Traceback)"
 )
 # These say only that some other process failed or was stopped.
@@ -73,6 +74,7 @@ class FirstTraceback:
     def __init__(self) -> None:
         self.found: Traceback | None = None
         self.interrupted = False
+        self.ignored: collections.deque[str] = collections.deque(maxlen=100)  # Harmless exceptions.
         self._open: dict[str, Traceback] = {}
         self._previous = ""
         self._last_was_harmless = False
@@ -98,6 +100,10 @@ class FirstTraceback:
         elif START in text:
             harmless = bool(_HARMLESS.search(self._previous) or _HARMLESS.search(text))
             chained_to_noise = bool(_CHAINED.match(self._previous)) and self._last_was_harmless
+            # A warning with a prefix on every line has no end to find, and would hide this one.
+            if (last := self._open.get(speaker)) and last.harmless and not last.frames:
+                harmless |= not last.length
+                del self._open[speaker]
             # Without prefixes, another rank's header may land in the middle of this one.
             if speaker not in self._open and len(self._open) < 1000:
                 self._open[speaker] = Traceback(position, speaker, harmless or chained_to_noise)
@@ -112,6 +118,7 @@ class FirstTraceback:
         if current.message or current.length > _GIVE_UP_AFTER:
             del self._open[current.speaker]
             self._last_was_harmless = current.harmless
+            self.ignored += current.message if current.harmless else []
         if current.is_real:
             self.found = current
             self._open.clear()

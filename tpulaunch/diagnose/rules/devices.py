@@ -2,6 +2,8 @@
 
 from tpulaunch.diagnose.model import Rule, Tier
 
+_GAVE_UP = ("falling back to CPU", "No TPU platform found")
+
 RULES = (
     Rule(
         "device-permission",
@@ -42,9 +44,18 @@ RULES = (
             "/dev/vfio…Device or resource busy",
             "/dev/accel…Device or resource busy",
         ),
-        confirm=r"(?i)^(?!.*open\(/dev/accel\d*\): (No such file|Permission denied))",
+        confirm=r"(?i)^(?!.*(open\(/dev/accel\d*\): (No such file|Permission denied)|in used by))",
+        fatal_with=_GAVE_UP,
         detail=(r"with pid:? (\d+)", "PID"),
         handled="`run` leaves no process behind, and refuses while another holds its chips.",
+    ),
+    Rule(
+        "tpu-device-busy",
+        "Another process has loaded libtpu. The ranks of a healthy XRT job all say so.",
+        "If the job found no TPU, `tpulaunch doctor` names the process that holds it.",
+        ("libtpu.so already in used by",),
+        severity="warning",
+        fatal_with=_GAVE_UP,
     ),
     Rule(
         "container-without-tpu-access",
@@ -101,6 +112,8 @@ RULES = (
             "died with <Signals.SIGKILL",
             "Signal 9 (SIGKILL) received",
             "exitcode: -9",
+            "exits with return code = -9",
+            "killed due to the node running low on memory",
             "is killed by signal: Killed",
             "Out of memory: Kill",
             "invoked oom-killer",
@@ -112,6 +125,15 @@ RULES = (
         ),
         tier=Tier.SYMPTOM,
         handled="`run` imports libraries once for all ranks, and names the kernel's kill.",
+    ),
+    Rule(
+        "host-oom-kill",
+        "The shell reports a SIGKILL, which nearly always means that the host ran out of RAM.",
+        "Confirm with `sudo dmesg | grep -i 'out of memory'`. Use fewer loader workers or a "
+        "smaller batch, and load data lazily.",
+        ("Killed", "exit code 137", "exit status 137"),
+        confirm=r"(^|\]\s*)Killed$|\d Killed\s{2}|(code|status) 137\b",
+        tier=Tier.SYMPTOM,
     ),
     Rule(
         "shm-too-small",
@@ -167,8 +189,11 @@ RULES = (
             "Temporary failure in name resolution",
             "Could not resolve host:",
             "We couldn't connect to 'https://huggingface.co'",
+            "Failed to establish a new connection…Name or service not known",
+            "Failed to establish a new connection…getaddrinfo failed",
         ),
         confirm=r"^(?!.*metadata\.google)",
         fatal_with=("No matching distribution found", "Could not find a version that satisfies"),
+        hangs=True,
     ),
 )

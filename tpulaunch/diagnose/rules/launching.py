@@ -3,6 +3,7 @@
 from tpulaunch.diagnose.model import Rule, Tier
 
 _RUN = "tpulaunch run {script}"
+_A_TRACEBACK = "…" * 20
 
 RULES = (
     Rule(
@@ -82,9 +83,11 @@ RULES = (
         (
             "Cannot re-initialize CUDA in forked subprocess",
             "Cannot re-initialize XPU in forked subprocess",
-            "has been initialized before the notebook_launcher",
+            "has been initialized before…notebook_launcher",
             "Libraries known to initialize device upon import",
             "Libraries known to initialize CUDA upon import",
+            "from your notebook, you need to avoid running any instruction",
+            "CUDA error: initialization error",
             "Lightning can't create new processes if CUDA is already initialized",
         ),
         permanent=True,
@@ -126,7 +129,12 @@ RULES = (
         "accelerate's notebook_launcher did not recognise the TPU, and took its GPU path.",
         "Use tpulaunch.launch(fn), which looks at the hardware; or pip install -U accelerate and "
         "set PJRT_DEVICE=TPU.",
-        ("FileNotFoundError: …No such file or directory: 'nvidia-smi'",),
+        (
+            "FileNotFoundError: …No such file or directory: 'nvidia-smi'",
+            "Setting PJRT_DEVICE=TPU…Launching training on # GPUs",
+            "Launching training on # GPUs…Setting PJRT_DEVICE=TPU",
+            f"Launching training on # GPUs{_A_TRACEBACK}TPU initialization failed",
+        ),
         permanent=True,
         handled="`launch` prevents it.",
     ),
@@ -180,7 +188,12 @@ RULES = (
         "port-in-use",
         "A port that the job needs is taken, often by a process left from an earlier run.",
         "Find it with `ss -ltnp 'sport = :{detail}'` and end it, or choose another port.",
-        ("Address already in use", "EADDRINUSE", "Failed to add port to server"),
+        (
+            "Address already in use",
+            "EADDRINUSE",
+            "Failed to add port to server",
+            "failed to listen on any local network address",
+        ),
         detail=(r"(?:\]:|\d:|port:? )(\d{4,5})\b", "PORT"),
         fatal_with=("failed to listen on any local network address",),
         handled="`run` leaves no process behind, and `doctor` names a port's holder.",

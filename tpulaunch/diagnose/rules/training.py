@@ -24,7 +24,17 @@ RULES = (
             "RESOURCE_EXHAUSTED: Failed to allocate request",
             "OutOfMemoryError: CUDA out of memory",
             "RuntimeError: CUDA out of memory",
+            "CUDA error: out of memory",
         ),
+        fatal_with=("OP_REQUIRES failed at tpu_…exhausted",),
+        permanent=True,
+    ),
+    Rule(
+        "hbm-oom",
+        "One kernel does not fit in the chip's small scratch memory (VMEM or SMEM).",
+        "Use smaller blocks in that kernel, or a smaller batch or sequence; or raise "
+        "--xla_tpu_scoped_vmem_limit_kib in LIBTPU_INIT_ARGS.",
+        ("Ran out of memory in memory space vmem", "Ran out of memory in memory space smem"),
         permanent=True,
     ),
     Rule(
@@ -89,6 +99,14 @@ RULES = (
         "Call model.resize_token_embeddings(len(tokenizer)) after adding tokens, and truncate to "
         f"the model's maximum length. {_ON_CPU}",
         ("srcIndex < srcSelectDimSize", "vectorized gather kernel index out of bounds"),
+        permanent=True,
+    ),
+    Rule(
+        "cuda-device-assert",
+        "A CUDA kernel was given an index or a value out of range. The CUDA errors after it are "
+        "side effects.",
+        _ON_CPU,
+        ('&& "index out of bounds"', "Assertion input_val >= zero", "Assertion target_val >= zero"),
         permanent=True,
     ),
     Rule(

@@ -4,6 +4,7 @@ VENVS := .venvs
 UV := $(VENVS)/uv/bin/uv
 CURRENT := $(VENVS)/current
 KAGGLE := $(VENVS)/kaggle2023
+BARE := $(VENVS)/bare
 DEMO := $(VENVS)/demo
 
 .PHONY: demo test lint test-current test-kaggle-2023 bench docs core clean
@@ -18,7 +19,7 @@ lint: $(CURRENT)/ready
 	$(CURRENT)/bin/ruff format --check .
 	$(CURRENT)/bin/mypy
 
-test-current: $(CURRENT)/ready core
+test-current: $(CURRENT)/ready $(BARE) core
 	$(CURRENT)/bin/python -m pytest $(PYTEST_ARGS)
 
 # torch_xla has wheels for x86-64 Linux only.
@@ -30,7 +31,7 @@ else
 	@echo "Skipped: Kaggle's 2023 stack runs only on x86-64 Linux."
 endif
 
-bench: $(CURRENT)/ready
+bench: $(CURRENT)/ready $(BARE)
 	$(CURRENT)/bin/python benchmarks/run.py $(BENCH_ARGS)
 
 docs: $(CURRENT)/ready
@@ -48,6 +49,10 @@ clean:
 $(UV):
 	$(PYTHON) -m venv $(VENVS)/uv
 	$(VENVS)/uv/bin/pip install --quiet uv
+
+# What the test hosts have: a TPU image's Python, and no package.
+$(BARE): | $(UV)
+	$(UV) venv --quiet --python "$$(tests/find-python 3.10 $(UV))" $(BARE)
 
 $(DEMO)/ready: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(DEMO)

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from rig import isolation
+from rig.cluster import Cluster
 from rig.hosts import Machine
 from rig.project import Project
 
@@ -31,6 +32,13 @@ def project(tmp_path):
     project = Project(tmp_path)
     yield project
     project.close()
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    cluster = Cluster(tmp_path)
+    yield cluster
+    cluster.close()
 
 
 @pytest.fixture

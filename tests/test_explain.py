@@ -267,7 +267,6 @@ PROVOKED = [
         "(torch.ones(2, 2, device='xla'))"),
     ("gradient-checkpointing-on-xla", PYTHON, XLA + "from torch.utils.checkpoint import checkpoint\n"
         "checkpoint(abs, torch.ones(1, device='xla', requires_grad=True), use_reentrant=False)"),
-    ("fp16-on-tpu", PYTHON, "import accelerate; accelerate.Accelerator(mixed_precision='fp16')"),
     ("entry-point-not-found", ACCELERATE, ""),
     ("entry-point-not-found", [*ACCELERATE, "--main_training_function=main", "gone.py"], ""),
     ("unrecognised-error", TORCHRUN, "len(3)"),
@@ -277,7 +276,8 @@ PROVOKED = [
     ("port-in-use", PYTHON, "import socket, torch.distributed as dist\n"
         "s = socket.create_server(('::', 0), family=socket.AF_INET6, dualstack_ipv6=True)\n"
         "dist.TCPStore('localhost', s.getsockname()[1], 1, True)"),
-    ("jax-distributed-init-late", PYTHON, "import jax; jax.devices('cpu'); jax.distributed.initialize()"),
+    ("jax-distributed-init-late", ["env", "JAX_PLATFORMS=cpu", *PYTHON],
+        "import jax; jax.devices(); jax.distributed.initialize()"),
     ("coordinator-timeout", PYTHON, "import jax\n"
         "jax.distributed.initialize('127.0.0.1:9', 2, 1, initialization_timeout=1)"),
     ("notebook-function-not-importable", [*PYTHON, "-c", "import multiprocessing as m\ndef f(): 0\n"

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from rig import needs
-from rig.libtpu import logged_flags
+from rig.libtpu import LINGER, logged_flags
 from rig.project import fake_host
 
 pytestmark = [needs.namespaces, needs.libtpu]
@@ -22,22 +22,6 @@ import os
 os.environ["LIBTPU_INIT_ARGS"] = "--{FLAG}=12345"
 import torch_xla.runtime as xr
 print(xr.global_ordinal())
-"""
-# Opening a fake chip fails. Waiting after that lets every process log its flags.
-LINGER = """
-import os, time, multiprocessing
-from tpulaunch.worker.hooks import after_import
-def patch(tpu):
-    configure = tpu.configure_topology
-    def then_start_in_a_child(*args):
-        configure(*args)
-        if child := os.fork():
-            os.waitpid(child, 0)
-            os._exit(0)
-        from tpulaunch.worker.context import current
-        current().channel.send = lambda *args, **fields: None
-    tpu.configure_topology = then_start_in_a_child
-after_import("torch_xla._internal.tpu", patch)
 """
 
 

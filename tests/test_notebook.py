@@ -134,9 +134,9 @@ def test_the_example_notebook_runs_to_the_end(project):
                 last = kernel.run("".join(cell["source"]))
     assert (
         last.value == "{'the music was superb': 'positive', 'the ending was tedious': 'negative'}"
+    )
     installs = json.loads((project / "pip.json").read_text())["install"]
     assert [each["metadata"]["name"] for each in installs] == ["tpulaunch"]
-    )
 
 
 def test_only_what_the_cell_needs_is_sent(kernel):

@@ -50,4 +50,5 @@ def isolate():
     return True
 
 
+REAL_ROOT = os.geteuid() == 0  # sshd changes user, which a user namespace does not allow.
 PRIVATE_NETWORK = isolate()

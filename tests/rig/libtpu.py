@@ -2,6 +2,23 @@
 
 import re
 
+# A sitecustomize.py. Opening a fake chip fails, and this lets every process get that far.
+LINGER = """
+import os
+from tpulaunch.worker.hooks import after_import
+def patch(tpu):
+    configure = tpu.configure_topology
+    def then_start_in_a_child(*args):
+        configure(*args)
+        if child := os.fork():
+            os.waitpid(child, 0)
+            os._exit(0)
+        from tpulaunch.worker.context import current
+        current().channel.send = lambda *args, **fields: None
+    tpu.configure_topology = then_start_in_a_child
+after_import("torch_xla._internal.tpu", patch)
+"""
+
 
 def logged_flags(folder):
     """One dict for each process, in order of port, without the prefixes that vary by version."""

@@ -1,4 +1,4 @@
-"""A GCE metadata server on loopback."""
+"""A GCE metadata server inside the tests' private network."""
 
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,10 +17,10 @@ def tpu_attributes(accelerator_type, endpoints, worker=0, **tpu_env):
 
 
 class MetadataServer(ThreadingHTTPServer):
-    def __init__(self, values, port=0):
-        super().__init__(("127.0.0.1", port), Handler)
+    def __init__(self, values, host="127.0.0.1"):
+        super().__init__((host, 0), Handler)
         self.values, self.requests = values, []
-        self.address = f"127.0.0.1:{self.server_port}"
+        self.address = f"{host}:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def __exit__(self, *_):
@@ -35,6 +35,11 @@ class Handler(BaseHTTPRequestHandler):
         value = self.server.values.get(key)
         allowed = self.headers.get("Metadata-Flavor") == "Google"
         self.reply(403 if not allowed else 404 if value is None else 200, value or "not found")
+
+    def do_PUT(self):
+        body = self.rfile.read(int(self.headers["Content-Length"])).decode()
+        self.server.values[self.path.removeprefix(PREFIX)] = body
+        self.reply(200, body)
 
     def reply(self, status, text):
         self.send_response(status)

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from rig.isolation import PRIVATE_NETWORK
+from rig.cluster import BARE, SSHD
+from rig.isolation import PRIVATE_NETWORK, REAL_ROOT
 
 
 def package(name):
@@ -21,6 +22,10 @@ def program(name):
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 namespaces = pytest.mark.skipif(
     not (PRIVATE_NETWORK and shutil.which("ip")), reason="needs Linux namespaces and `ip`"
+)
+test_hosts = pytest.mark.skipif(
+    not (PRIVATE_NETWORK and shutil.which("ip") and SSHD and BARE.exists() and REAL_ROOT),
+    reason="needs root, Linux namespaces, `ip`, sshd and `make .venvs/bare`",
 )
 jax = package("jax")
 libtpu = package("libtpu")

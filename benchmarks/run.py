@@ -7,10 +7,13 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from one_host import BENCHMARKS
+import many_hosts
+import one_host
 
 from rig import isolation
 from rig.project import Project
+
+BENCHMARKS = one_host.BENCHMARKS | many_hosts.BENCHMARKS
 
 
 def main(names):

@@ -53,7 +53,12 @@ def test_arguments_and_variables_arrive_intact_and_stay_off_command_lines(projec
     project.write("my train.py", source)
     secret = "s3cret $value 'x'"
     command = ["run", *cluster.flags(), "--env", "MY_TOKEN", "my train.py", *AWKWARD]
-    assert project.json(*command, env={"MY_TOKEN": secret}) == [AWKWARD, secret[::-1], False, [3, 10]]
+    assert project.json(*command, env={"MY_TOKEN": secret}) == [
+        AWKWARD,
+        secret[::-1],
+        False,
+        [3, 10],
+    ]
     stored = [p for root in (project.home, hosts[1].home) for p in root.rglob("*") if p.is_file()]
     assert not [path for path in stored if b"s3cret" in path.read_bytes()]
 
@@ -117,15 +122,18 @@ def test_host_keys_are_checked(project, cluster):
     (host,) = cluster.add()
     project.write("train.py")
     (cluster.folder / "known_hosts").write_text(f"{host.address} {cluster.key}\n")
-    assert "host key is unknown or has changed" in project.run(
-        *cluster.flags(), "train.py", status=255
-    ).stderr
+    assert (
+        "host key is unknown or has changed"
+        in project.run(*cluster.flags(), "train.py", status=255).stderr
+    )
     assert not list(host.home.iterdir())
 
 
 def test_a_hosts_file_and_a_jump_host(project, cluster):
     jump, *_ = cluster.add(3)
-    cluster.config.write_text(f"{cluster.config.read_text()}Host host-*\nProxyJump {jump.address}\n")
+    cluster.config.write_text(
+        f"{cluster.config.read_text()}Host host-*\nProxyJump {jump.address}\n"
+    )
     project.write("hosts.txt", b"\xef\xbb\xbf# workers\r\nhost-1\r\n\r\nhost-2\r\n")
     project.write("train.py", "import socket; print(socket.gethostname())")
     flags = ["--ssh-config", cluster.config, "--hosts", "hosts.txt", "--ranks", "all"]
@@ -145,7 +153,9 @@ def test_results_are_fetched_even_after_a_failure(project, cluster):
     sys.exit(255)
     """
     project.write("train.py", source)
-    result = project.run(*cluster.flags(), "--fetch", "out", "--fetch", "no", "train.py", status=255)
+    result = project.run(
+        *cluster.flags(), "--fetch", "out", "--fetch", "no", "train.py", status=255
+    )
     assert "exited with status 255" in result.stderr and "no host has it" in result.stderr
     fetched = {p.name: p.read_text() for p in (project / "out").rglob("*") if p.is_file()}
     assert fetched == {"same": "1", "own": "host-0", "own.host-1": "host-1"}
@@ -226,7 +236,9 @@ def test_jax_trains_across_four_hosts(project, cluster, call):
     example = (EXAMPLES / "train_jax.py").read_text().replace("\nparser = ", f"{call}\nparser = ")
     example += "import os; os.makedirs('out'); np.savez(f'out/{jax.process_index()}', **weights)"
     steps = ["--steps", "100"]
-    result = train_on_four_hosts(project, cluster, example, "--simulate", "v5e-16", "train.py", *steps)
+    result = train_on_four_hosts(
+        project, cluster, example, "--simulate", "v5e-16", "train.py", *steps
+    )
     assert result.stdout.count("on 16 cpu devices") == 1
     project.run(EXAMPLES / "train_jax.py", *steps, "--save", "one")
     one, hosts = np.load(project / "one.npz"), [np.load(project / f"out/{n}.npz") for n in range(4)]
@@ -240,7 +252,9 @@ def test_accelerate_trains_across_four_hosts(project, cluster):
 
     project.write("out/.keep")
     example = (EXAMPLES / "train_accelerate.py").read_text()
-    train_on_four_hosts(project, cluster, example, "--simulate", "v5e-8", "train.py", "--save=out/w")
+    train_on_four_hosts(
+        project, cluster, example, "--simulate", "v5e-8", "train.py", "--save=out/w"
+    )
     project.run("train.py", "--save", "one")
     ranks = [torch.load(project / f"out/w-{rank}.pt") for rank in range(8)]
     for weights in ranks:

@@ -141,7 +141,10 @@ def test_strays_and_stale_runs_never_stop_a_job(project, cluster):
     lines = [hello, {"type": "trouble", "kind": "failed"}]
     noises = [b"", b"GET / HTTP/1.0\r\n\r\n", b"[" * 99_999, random.Random(0).randbytes(3 << 20)]
     for noise in [*noises, "".join(json.dumps(line) + "\n" for line in lines).encode()]:
-        with socket.create_connection((hosts[0].address, 8490)) as stray, contextlib.suppress(OSError):
+        with (
+            socket.create_connection((hosts[0].address, 8490)) as stray,
+            contextlib.suppress(OSError),
+        ):
             stray.sendall(noise)
     stale = start(project, hosts[1], "--join-timeout", 2, "train.py", 0)
     assert "it is running another launch" in project.finish(stale, 2).stderr
@@ -192,7 +195,9 @@ def test_two_slices_meet_as_one_job(project, cluster):
 @pytest.mark.parametrize("description", ["gke", "metadata", "metadata with bare names"])
 def test_libtpu_accepts_each_host_of_a_slice(project, cluster, description):
     names = [address_of(n) if description == "metadata" else f"host-{n}" for n in range(4)]
-    endpoints = [f"unknown:unknown:{name}" for name in names] if description == "metadata" else names
+    endpoints = (
+        [f"unknown:unknown:{name}" for name in names] if description == "metadata" else names
+    )
     with contextlib.ExitStack() as servers:
 
         def described_by_metadata(number):

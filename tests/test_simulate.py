@@ -3,7 +3,7 @@ import re
 import pytest
 
 from rig import needs
-from rig.project import EXAMPLES
+from rig.project import EXAMPLES, is_alive
 
 
 def losses(result):
@@ -31,6 +31,35 @@ def test_jax_collectives_are_true_and_initialize_is_harmless(project):
     """
     project.write("train.py", source)
     assert project.json("run", "--simulate", "v3-8", "train.py") == [28] * 8
+
+
+@needs.jax
+def test_a_slice_of_four_hosts_is_rehearsed_by_four_launchers(project):
+    source = """
+    import os, jax, numpy as np
+    total = jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(np.full(4, jax.process_index()))
+    print(jax.device_count(), total[0], os.environ["TPULAUNCH_RUN_ID"])
+    """
+    project.write("train.py", source)
+    lines = project.run("--simulate", "v5e-16", "--ranks", "all", "train.py").stdout
+    found = re.findall(r"\[rank (\d)\] 16 24 (\S+)", lines)
+    assert sorted(rank for rank, _ in found) == list("0123") and len({run for _, run in found}) == 4
+
+
+def test_a_rehearsed_pod_reports_one_cause_and_leaves_nothing(project):
+    source = """
+    import os, time
+    open(f"pid-{os.getpid()}", "w")
+    while len(os.listdir()) < 5:
+        time.sleep(0.05)
+    if "simulated-2" in os.environ["TPULAUNCH_HOME"]:
+        raise ValueError("only here")
+    time.sleep(999)
+    """
+    project.write("train.py", source)
+    message = project.run("--simulate", "v5e-16", "train.py", status=1).stderr
+    assert message.count("ValueError: only here") == 1 and "rank 2" in message
+    assert not [path for path in project.folder.glob("pid-*") if is_alive(path.name[4:])]
 
 
 @pytest.mark.launch

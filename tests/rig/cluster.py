@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from rig.isolation import GUARDS
@@ -18,6 +19,8 @@ RIG = Path(__file__).parent
 BARE = REPO / ".venvs/bare"  # Python 3.10 with no package, as a TPU image has it.
 SSHD = shutil.which("sshd", path=f"{os.defpath}:/usr/sbin:/sbin")
 GATEWAY, USER, UID = "10.77.0.1", "tester", 2000
+# A host dies with the thread that started it, so that thread must last as long as pytest does.
+PARENT = ThreadPoolExecutor(max_workers=1)
 
 
 def ip(*commands):
@@ -68,7 +71,9 @@ class Cluster:
 
 
 class Host:
-    def __init__(self, cluster, number, chips=None, environ=lambda number: {}, key=None, boots=False):
+    def __init__(
+        self, cluster, number, chips=None, environ=lambda number: {}, key=None, boots=False
+    ):
         self.cluster, self.name, self.address = cluster, f"host-{number}", address_of(number)
         self.chips, self.boots, self.process = chips, boots, None
         path = f"{BARE.resolve()}/bin:/usr/bin:/bin"
@@ -88,12 +93,15 @@ class Host:
 
     def start(self):
         namespaces = ["--net", "--mount", "--uts", "--pid", "--mount-proc", "--kill-child"]
-        self.process = subprocess.Popen(
-            ["unshare", *namespaces, sys.executable, "-S", RIG / "host_init.py"],
+        init = [sys.executable, "-S", RIG / "host_init.py"]
+        self.process = PARENT.submit(
+            subprocess.Popen,
+            ["setpriv", "--pdeathsig", "KILL", "unshare", *namespaces, *init],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-        )
+            start_new_session=True,
+        ).result()
         assert self.process.stdout.readline() == "unshared\n"
         ip(
             f"link add {self.name} type veth peer name eth0 netns {self.process.pid}",

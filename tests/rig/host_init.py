@@ -69,7 +69,9 @@ def main():
 
         systemd_boot.boot(spec["environ"])
 
-    system = [":".join(map(str, user)) for user in pwd.getpwall() if user.pw_name in ("root", "sshd")]
+    system = [
+        ":".join(map(str, user)) for user in pwd.getpwall() if user.pw_name in ("root", "sshd")
+    ]
     tester = f"{USER}:x:{UID}:{UID}::/home/{USER}:/bin/bash"
     replace_file("/etc/passwd", "\n".join([*system, tester, ""]))
     replace_file("/etc/hosts", spec["etc_hosts"])

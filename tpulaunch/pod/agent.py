@@ -45,7 +45,9 @@ def main() -> None:
 
 
 def _folder(request: Frame) -> Path:
-    return Path.home() / "tpulaunch-jobs" / str(request["folder"])  # An absolute one stands as it is.
+    return (
+        Path.home() / "tpulaunch-jobs" / str(request["folder"])
+    )  # An absolute one stands as it is.
 
 
 class Agent:

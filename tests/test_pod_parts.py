@@ -1,0 +1,81 @@
+import io
+import random
+
+import pytest
+
+from rig import fuzz
+from rig.hosts import gke
+from tpulaunch.errors import LaunchError
+from tpulaunch.pod import frames, wire
+from tpulaunch.pod.spool import Spool
+from tpulaunch.pod.ssh import read_hosts
+from tpulaunch.supervise.outcome import Failure, Outcome
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_stream_cut_anywhere_gives_only_whole_frames(seed):
+    rng = random.Random(seed)
+    sent = [(word, rng.choice([b"", frames.MARK, rng.randbytes(40)])) for word in fuzz.words(seed)]
+    encoded = [b"Welcome!\n$ " + frames.encode("k", data, word=word) for word, data in sent]
+    whole = b"".join(encoded)
+    cut = rng.choice([len(whole), rng.randint(0, len(whole))])
+    stream, received = io.BytesIO(whole[:cut]), []
+    with pytest.raises(EOFError):
+        while frame := frames.read(stream):
+            received.append((frame["word"], frame["data"]))
+    fits = [n for n in range(len(sent) + 1) if len(b"".join(encoded[:n])) <= cut]
+    assert received == sent[: fits[-1]]
+
+
+def test_a_spool_resumes_from_any_position_and_is_claimed_once(tmp_path):
+    spool = Spool({"TPULAUNCH_HOME": str(tmp_path)}, "job")
+    assert spool.claim() is not None and spool.claim() is None
+    lines = [b"%d\n" % number for number in range(20)]
+    for line in lines:
+        spool.append("stdout", line)
+    for seen, (_, position) in enumerate(spool.read_from((0, 0)), 1):
+        assert [frame["data"] for frame, _ in spool.read_from(position)] == lines[seen:]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_mangled_outcome_is_refused_or_plain(seed):
+    rng = random.Random(seed)
+    message = wire.encode_outcome(Outcome.of([Failure("rank 1", 1, "h", 0.0, 1, "raised")]))
+    place = rng.choice([message, message["failures"][0]])
+    place[rng.choice(sorted(place))] = rng.choice([None, -1, 1e9, "x", [], [1], {}, {"a": 1}])
+    try:
+        outcome = wire.decode_outcome(message)
+    except (KeyError, TypeError, ValueError):
+        return
+    assert 0 <= outcome.status < 256 and not outcome.failures[0].is_local
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_hosts_file_as_people_save_it(tmp_path, encoding):
+    (tmp_path / "hosts").write_bytes("# pod\r\n a \r\n\r\nme@b, c:2222 # last".encode(encoding))
+    assert read_hosts(str(tmp_path / "hosts")) == ["a", "me@b", "ssh://c:2222"]
+
+
+@pytest.mark.parametrize("text", ["-oProxyCommand=x", "a;b", "a,a", ",", "hosts.txt", "$(id)"])
+def test_what_is_no_list_of_hosts(text):
+    with pytest.raises(LaunchError, match="--hosts"):
+        read_hosts(text)
+
+
+@pytest.mark.parametrize("source", ["xmp", "accelerate", "spmd", "jax"])
+def test_a_slice_of_1024_hosts(machine, source):
+    plan = machine("v5p-8", gke("v5p-8192", 1024, "8,8,16", worker=700)).plan(source)
+    assert (plan.job.pod.size, plan.job.pod.index) == (1024, 700)
+    assert plan.job.all_ranks == 1024 * (4 if source in ("xmp", "accelerate") else 1)
+    assert not [change for change in plan.changes if change.name.startswith("TPU_")]
+
+
+def test_each_process_of_a_multislice_host_gets_its_own_ports(machine):
+    slices = {
+        "MEGASCALE_NUM_SLICES": "2",
+        "MEGASCALE_SLICE_ID": "1",
+        "MEGASCALE_COORDINATOR_ADDRESS": "first",
+    }
+    job = machine("v6e-4", gke("v6e-16", 4, "2,2,1", worker=1, **slices)).plan("xmp").job
+    assert (job.pod.size, job.pod.index, job.pod.leader) == (8, 5, "first")
+    assert [each["MEGASCALE_PORT"] for each in job.process_env] == ["8080", "8082", "8084", "8086"]

@@ -28,9 +28,9 @@ spec:
                   env: @@env@@
                   envFrom: @@env_from@@
                   ports:
-                    - containerPort: 8471  # libtpu, within a slice
-                    - containerPort: 8080  # libtpu, between slices
-                    - containerPort: 8490  # The hosts' meeting
+                    - {containerPort: 8471, protocol: TCP}  # libtpu, within a slice
+                    - {containerPort: 8080, protocol: TCP}  # libtpu, between slices
+                    - {containerPort: 8490, protocol: TCP}  # The hosts' meeting
                   resources:
                     limits:
                       google.com/tpu: @@chips@@

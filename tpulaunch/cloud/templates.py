@@ -10,7 +10,7 @@ from tpulaunch.errors import LaunchError
 from tpulaunch.redact import HIDDEN, redact_args, redact_value
 
 
-def render(name: str, **values: object) -> str:
+def render(name: str, /, **values: object) -> str:
     package = Path(__file__).resolve().parents[1]
     # A wheel holds the folder inside the package, and a checkout beside it.
     folder = next(f for f in (package / "templates", package.parent / "templates") if f.is_dir())

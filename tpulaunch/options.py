@@ -63,36 +63,93 @@ class SetupOptions:
 
 
 @dataclass(frozen=True)
-class Options(SetupOptions, HostOptions):
-    dry_run: bool = switch("show the plan and start nothing")
-    detach: bool = switch("run in the background, and survive logout")
-    json: bool = switch("print JSON, with --dry-run or --detach")
+class PlaceOptions:
+    zone: str | None = option(
+        None, flags.read_text, "A,B", "zones, in the order to try them (default: gcloud's)")
+    project: str | None = option(None, flags.read_text, "ID", "(default: gcloud's)")
 
+
+@dataclass(frozen=True)
+class OrderOptions(PlaceOptions):
+    """What kind of Cloud TPU to create."""
+
+    spot: bool = switch("cheaper, and may be preempted")
+    reserved: bool = switch("from the project's reservation")
+    reservation: str | None = option(None, flags.read_text, "NAME", "from this reservation")
+    queued: bool = switch("wait in line for capacity")
+    slices: int = option(1, flags.read_positive, "N", "how many slices (default 1)")
+    runtime_version: str | None = option(
+        None, flags.read_text, "IMAGE", "(default: the generation's own)")
+    service_account: str | None = option(None, flags.read_text, "EMAIL", "the VMs' identity")
+    network: str | None = option(None, flags.read_text, "NAME", "the VMs' network")
+    subnetwork: str | None = option(None, flags.read_text, "NAME", "the VMs' subnetwork")
+    internal_ip: bool = switch("no external addresses; connect to the internal ones")
+    iap: bool = switch("no external addresses; connect through Identity-Aware Proxy")
+
+
+@dataclass(frozen=True)
+class CloudOptions:
+    tpu: str | None = option(None, flags.read_text, "NAME", "start the job on this Cloud TPU")
+    create: SliceType | None = option(
+        None, flags.read_type, "TYPE", "create that TPU, and again if it is preempted")
+    max_preemptions: int = option(
+        25, flags.read_count, "N", "start again after up to N preemptions (default 25)")
+    delete_after: bool = switch("delete that TPU when the job ends, however it ends")
+
+
+@dataclass(frozen=True)
+class FanoutOptions(SetupOptions):
     hosts: str | None = option(
         None, flags.read_text, "A,B|FILE", "start the job on these hosts, over ssh")
     all_hosts: bool = switch("from one host of a pod, start the job on all of them")
     ssh_config: str | None = option(None, flags.read_text, "FILE", "in place of ~/.ssh/config")
     fetch: tuple[str, ...] = option(
         (), flags.read_texts, "PATH", "bring this back from the hosts at the end; repeats")
-    # fmt: on
+# fmt: on
 
+
+@dataclass(frozen=True)
+class DoorOptions:
+    dry_run: bool = switch("show the plan and start nothing")
+    detach: bool = switch("run in the background, and survive logout")
+    json: bool = switch("print JSON, with --dry-run or --detach")
+
+
+@dataclass(frozen=True)
+class Options(OrderOptions, CloudOptions, FanoutOptions, DoorOptions, HostOptions):
     @property
     def remote(self) -> bool:
-        return bool(self.hosts or self.all_hosts)
+        return bool(self.hosts or self.all_hosts or self.tpu)
 
     def __post_init__(self) -> None:
-        for first, second in _EXCLUSIVE:
-            if getattr(self, first) and getattr(self, second):
-                raise LaunchError(f"{flags.flag(first)} excludes {flags.flag(second)}. Drop one.")
-        for name in ("python", "requirements", "setup", "ssh_config", "fetch"):
-            if getattr(self, name) and not self.remote:
+        refuse_conflicts(self)
+        reaching = {"zone", "project", "internal_ip", "iap"}
+        for needed, what, names in (
+            (self.remote, "--hosts or --tpu", {*flags.chosen(self, FanoutOptions)}),
+            (
+                self.tpu,
+                "--tpu NAME",
+                {*flags.chosen(self, CloudOptions), *flags.chosen(self, OrderOptions)},
+            ),
+            (self.create, "--create TYPE", flags.chosen(self, OrderOptions).keys() - reaching),
+        ):
+            if names and not needed:
                 raise LaunchError(
-                    f"{flags.flag(name)} is for a job on other hosts. Add --hosts, or drop it."
+                    f"{flags.flag(min(names))} goes with {what}. Add that, or drop it."
                 )
 
 
 _EXCLUSIVE = (
     ("simulate", "require_tpu"),
-    ("hosts", "all_hosts"),
+    ("hosts", "all_hosts", "tpu"),
     ("all_hosts", "this_host_only"),
+    ("spot", "reserved"),
+    ("spot", "reservation"),
 )
+
+
+def refuse_conflicts(options: object) -> None:
+    for names in _EXCLUSIVE:
+        given = [flags.flag(name) for name in names if getattr(options, name, None)]
+        if len(given) > 1:
+            raise LaunchError(f"{given[0]} excludes {given[1]}. Drop one.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 HIDDEN = "<hidden>"
@@ -64,8 +64,13 @@ def redact_args(args: Sequence[str]) -> list[str]:
 class Redactor:
     """Hides one job's secrets wherever they turn up: in a traceback, a record or a log."""
 
-    def __init__(self, environ: Mapping[str, str], args: Sequence[str] = ()) -> None:
-        values = {value for name, value in environ.items() if is_secret_name(name)}
+    def __init__(
+        self,
+        environ: Mapping[str, str],
+        args: Sequence[str] = (),
+        secret_names: Container[str] = (),
+    ) -> None:
+        values = {v for name, v in environ.items() if name in secret_names or is_secret_name(name)}
         values.update(_named_secrets(args).values())
         for text in (*environ.values(), *args):
             values.update(_SECRET_VALUE.findall(text))

@@ -20,10 +20,14 @@ COMMANDS = {
     "env": ("machine", "print the environment's repairs, for eval in a shell"),
     "doctor": ("diagnosis", "check this machine, and a script, for what would fail"),
     "explain": ("diagnosis", "name the cause and the fix of a failure in any launcher's log"),
-    "jobset": ("render", "print a Kubernetes JobSet that runs a script on GKE"),
     "ps": ("runs", "list runs"),
     "logs": ("runs", "print a run's output"),
     "stop": ("runs", "stop a run"),
+    "tpu create": ("cloud", "create a Cloud TPU, and wait until it is ready"),
+    "tpu list": ("cloud", "list Cloud TPUs, and the state of the job on each"),
+    "tpu delete": ("cloud", "delete a Cloud TPU"),
+    "startup-script": ("render", "print a TPU VM startup script that runs a script"),
+    "jobset": ("render", "print a Kubernetes JobSet that runs a script on GKE"),
 }
 
 
@@ -55,7 +59,10 @@ def _fill_closed_streams() -> None:
 
 def _dispatch(words: list[str]) -> int:
     if words[:1] == ["help"]:
-        words = [*words[1:2], "--help"]
+        words = [*words[1:3], "--help"]
+    if words[:1] == ["tpu"]:
+        has_verb = words[1:] and not words[1].startswith("-")
+        words = [f"tpu {words[1]}", *words[2:]] if has_verb else []
     if not words or words[0] in ("-h", "--help"):
         print(_overview())
         return 0

@@ -37,7 +37,10 @@ class Command:
             raise LaunchError(f"Unexpected {operands[self.most_operands]!r:.80}. Usage: {usage}")
         if not values:
             return self.options(), operands  # Importing Fire would double the start-up time.
-        import fire
+        try:
+            import fire
+        except ImportError:  # The copy that a startup script installs has no dependencies.
+            return build(self.options, values), operands
 
         options = fire.Fire(
             lambda **given: build(self.options, given),

@@ -119,4 +119,5 @@ def print_dry_run(request: Request, facts: dict[str, object]) -> None:
         return
     facts["files"] = f"{count(len(request.snapshot.manifest), 'file')} to send"
     for name, value in facts.items():
-        print(f"{name:14}{value if isinstance(value, str) else json.dumps(value)}")
+        indent = 2 if name == "requests" else None
+        print(f"{name:14}{value if isinstance(value, str) else json.dumps(value, indent=indent)}")

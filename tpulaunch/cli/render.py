@@ -9,6 +9,7 @@ from tpulaunch import flags
 from tpulaunch.cli.command import Command
 from tpulaunch.cli.run import TARGETS, split_target
 from tpulaunch.cloud import jobset as jobsets
+from tpulaunch.cloud import startup
 from tpulaunch.errors import LaunchError
 from tpulaunch.flags import option, switch
 from tpulaunch.hardware import SliceType
@@ -55,4 +56,14 @@ def jobset(options: JobsetOptions, operands: list[str]) -> int:
     return 0
 
 
-COMMANDS = {"jobset": Command(JobsetOptions, jobset, "TARGET [ARGS...]", None, TARGETS)}
+def startup_script(options: startup.StartupOptions, operands: list[str]) -> int:
+    sys.stdout.write(startup.render(options, *split_target(operands)))
+    return 0
+
+
+COMMANDS = {
+    "jobset": Command(JobsetOptions, jobset, "TARGET [ARGS...]", None, TARGETS),
+    "startup-script": Command(
+        startup.StartupOptions, startup_script, "TARGET [ARGS...]", None, TARGETS
+    ),
+}

@@ -38,6 +38,10 @@ def read_script(operands: list[str]) -> script.Script:
 def run(options: Options, operands: list[str]) -> int:
     if options.json and not (options.dry_run or options.detach):
         raise LaunchError("--json goes with --dry-run or --detach: stdout belongs to the job.")
+    if options.tpu:
+        from tpulaunch.cli import cloud
+
+        return cloud.run_on_tpu(options, *split_target(operands))
     if options.remote:
         from tpulaunch.cli import many_hosts
 

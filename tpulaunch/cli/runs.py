@@ -15,6 +15,7 @@ from typing import Any
 
 from tpulaunch.cli import remote_runs
 from tpulaunch.cli.command import Command
+from tpulaunch.cloud import status
 from tpulaunch.errors import LaunchError
 from tpulaunch.flags import option, read_ranks, switch
 from tpulaunch.pod.client import rank_logs
@@ -56,10 +57,16 @@ def ps(options: PsOptions, _: list[str]) -> int:
                 runs.append(record.summary())
         except LaunchError as error:
             print(f"tpulaunch: warning: {error}", file=sys.stderr)
+    startup = status.read()
     if options.json:
-        print(json.dumps({"runs": runs}, indent=2))
-    else:
-        print_table([("RUN", "STATE", "STARTED", "COMMAND"), *map(_row, runs)])
+        print(
+            json.dumps({"runs": runs, **({"startup_script": startup} if startup else {})}, indent=2)
+        )
+        return 0
+    if startup:
+        shown = {"id": "startup-script", "state": startup["stage"], "started": startup["since"]}
+        runs.insert(0, {**startup, **shown, "status": None})
+    print_table([("RUN", "STATE", "STARTED", "COMMAND"), *map(_row, runs)])
     return 0
 
 
@@ -79,12 +86,12 @@ def print_table(rows: list[tuple[str, ...]]) -> None:
 def logs(options: LogsOptions, operands: list[str]) -> int:
     record = find_record(runs_folder(os.environ), next(iter(operands), None))
     run = record.read()
-    if options.ranks != () and ("remote" in run or "rehearsal" in run):
+    if options.ranks != () and (run.get("remote") or run.get("rehearsal")):
         if options.follow:
             raise LaunchError("On several hosts, --ranks reads the logs once. Drop --follow.")
         with rank_logs(record) as folder:
             _print_logs(record, folder, options)
-    elif record.is_adrift() or run.get("transcript_incomplete"):
+    elif record.is_adrift() or (run.get("transcript_incomplete") and run.get("remote")):
         remote_runs.logs(record, options.follow)
     else:
         _print_logs(record, record.folder, options)

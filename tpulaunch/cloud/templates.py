@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from tpulaunch.errors import LaunchError
+from tpulaunch.pod.bundle import TEMPLATES
 from tpulaunch.redact import HIDDEN, redact_args, redact_value
 
 
 def render(name: str, /, **values: object) -> str:
-    package = Path(__file__).resolve().parents[1]
-    # A wheel holds the folder inside the package, and a checkout beside it.
-    folder = next(f for f in (package / "templates", package.parent / "templates") if f.is_dir())
     # One pass, so that a value which looks like a placeholder stays as it is.
-    return re.sub(r"@@(\w+)@@", lambda slot: str(values[slot[1]]), (folder / name).read_text())
+    return re.sub(r"@@(\w+)@@", lambda slot: str(values[slot[1]]), (TEMPLATES / name).read_text())
 
 
 def refuse_secrets(env: Mapping[str, str], words: Sequence[str], why: str, safe_way: str) -> None:

@@ -6,6 +6,9 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+DEFAULT_SERVER = "metadata.google.internal"
+INSTANCE = "/computeMetadata/v1/instance/"
+HEADERS = {"Metadata-Flavor": "Google"}
 TIMEOUT = 2.0
 _LARGEST_REPLY = 1 << 20
 _KEYS = ("tpu-env", "worker-network-endpoints", "agent-worker-number", "accelerator-type")
@@ -29,9 +32,7 @@ def server_address(environ: Mapping[str, str]) -> str | None:
 
 def ask(environ: Mapping[str, str], timeout: float = TIMEOUT) -> Metadata | None:
     override = server_address(environ)
-    replies = read_keys(
-        override or "metadata.google.internal", [f"attributes/{key}" for key in _KEYS], timeout
-    )
+    replies = read_keys(override or DEFAULT_SERVER, [f"attributes/{key}" for key in _KEYS], timeout)
     return parse(dict(zip(_KEYS, replies, strict=True)), not override) if any(replies) else None
 
 
@@ -45,8 +46,7 @@ def read_keys(server: str, keys: list[str], timeout: float = TIMEOUT) -> list[st
         try:
             connection = http.client.HTTPConnection(server, timeout=timeout)
             for index, key in enumerate(keys):
-                path = f"/computeMetadata/v1/instance/{key}"
-                connection.request("GET", path, headers={"Metadata-Flavor": "Google"})
+                connection.request("GET", INSTANCE + key, headers=HEADERS)
                 response = connection.getresponse()
                 body = response.read(_LARGEST_REPLY)
                 if response.status == 200:

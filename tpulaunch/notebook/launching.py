@@ -25,7 +25,7 @@ from tpulaunch.worker.preload import held_device_file, started_runtime
 
 # Someone is waiting at the stop button.
 DEFAULT_GRACE = 5
-_COMMAND_LINE_ONLY = ("detach", "json", "hosts", "all_hosts")
+_COMMAND_LINE_ONLY = ("detach", "json", "hosts", "all_hosts", "tpu")
 
 
 def launch(

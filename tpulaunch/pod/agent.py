@@ -45,9 +45,8 @@ def main() -> None:
 
 
 def _folder(request: Frame) -> Path:
-    return (
-        Path.home() / "tpulaunch-jobs" / str(request["folder"])
-    )  # An absolute one stands as it is.
+    """An absolute one stands as it is."""
+    return Path.home() / "tpulaunch-jobs" / str(request["folder"])
 
 
 class Agent:

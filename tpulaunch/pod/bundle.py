@@ -9,6 +9,8 @@ import tarfile
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds the folder inside the package, and a checkout beside it.
+TEMPLATES = PACKAGE / ("templates" if (PACKAGE / "templates").is_dir() else "../templates")
 
 # Run as `python3 -c STUB DIGEST`. It asks for the archive only if this host lacks it.
 STUB = r"""
@@ -36,15 +38,15 @@ main()
 
 @functools.cache
 def _sources() -> dict[str, bytes]:
-    paths = sorted(PACKAGE.rglob("*.py"))
-    return {f"tpulaunch/{path.relative_to(PACKAGE)}": path.read_bytes() for path in paths}
+    paths = {str(path.relative_to(PACKAGE)): path for path in PACKAGE.rglob("*.py")}
+    paths |= {f"templates/{path.name}": path for path in TEMPLATES.iterdir()}
+    return {f"tpulaunch/{name}": path.read_bytes() for name, path in sorted(paths.items())}
 
 
 @functools.cache
 def digest() -> str:
-    return hashlib.sha256(b"\0".join(n.encode() + s for n, s in _sources().items())).hexdigest()[
-        :16
-    ]
+    whole = b"\0".join(name.encode() + source for name, source in _sources().items())
+    return hashlib.sha256(whole).hexdigest()[:16]
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import socket
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tpulaunch import __version__, flags
 from tpulaunch.errors import LaunchError
@@ -23,6 +23,13 @@ from tpulaunch.supervise.logfile import LogFile
 from tpulaunch.supervise.outcome import REFUSED
 from tpulaunch.supervise.records import Record
 from tpulaunch.supervise.stopping import StopRequests
+
+
+class JobPlace(NamedTuple):
+    """The names of a job and of its folder, on the hosts."""
+
+    job: str
+    folder: str
 
 
 class RemoteRun:
@@ -48,6 +55,10 @@ class RemoteRun:
         self.stop = StopRequests(self.record.stop_was_asked)
         self._launches = 0
 
+    @property
+    def identity(self) -> str:
+        return f"pid {os.getpid()} on {socket.gethostname()}"
+
     def execute(self, screen: Screen, job: Callable[[RemoteRun], Ending]) -> int:
         """`job` calls `on_hosts`, once or, in the cloud, for each slice that it gets."""
         transcript = LogFile(self.record.transcript, self._redactor.secrets)
@@ -58,13 +69,17 @@ class RemoteRun:
                 try:
                     ending = job(self)
                 except LaunchError as error:
-                    status = SSH_FAILED if isinstance(error, Unreachable) else REFUSED
-                    ending = {"state": "refused", "status": status, "report": str(error)}
+                    ending = refusal(error)
                 self._conclude(ending)
         finally:
             self.console.close(patience=1.0 if self.stop.signal else None)
             self._writer.close()
         return int(ending["status"])
+
+    def report(self, ending: Ending) -> None:
+        """Once, however often it is called."""
+        if report := self._redactor.text(ending.pop("report", "")):
+            self.console.say(f"error: {report}" if ending["state"] == "refused" else report)
 
     def _conclude(self, ending: Ending) -> None:
         if ending["state"] == "detached":
@@ -73,32 +88,40 @@ class RemoteRun:
                 "again, and `tpulaunch stop` ends it."
             )
             return
-        if report := self._redactor.text(ending.get("report", "")):
-            self.console.say(f"error: {report}" if ending["state"] == "refused" else report)
+        self.report(ending)
         self._writer.update(outcome=self._redactor.data(as_outcome(ending)))
         records.prune(self._runs)
 
     @contextlib.contextmanager
-    def on_hosts(self, hosts: Sequence[str], transport: Transport) -> Iterator[Fanout]:
+    def on_hosts(
+        self, hosts: Sequence[str], transport: Transport, earlier: JobPlace | None = None
+    ) -> Iterator[Fanout]:
         self._launches += 1
         snapshot = self.request.snapshot
-        place = {
-            "hosts": list(hosts),
-            "ssh_config": transport.config,
-            "job": f"{self.record.id}-{self._launches}",
-            "folder": snapshot.name if snapshot else os.getcwd(),
-        }
+        new = JobPlace(
+            f"{self.record.id}-{self._launches}", snapshot.name if snapshot else os.getcwd()
+        )
+        place = {"hosts": list(hosts), "ssh_config": transport.config, **(earlier or new)._asdict()}
         self._writer.update(**{"remote" if snapshot else "rehearsal": place})
         with contextlib.closing(_fleet(place, transport)) as fleet:
             yield Fanout(fleet, self.console, self.stop)
 
+    def leave_hosts(self) -> None:
+        """They are gone, or about to go, so `ps` and `logs` must not ask them."""
+        self._writer.update(remote=None)
+
     def launch_on(self, hosts: Sequence[str], transport: Transport) -> Ending:
         with self.on_hosts(hosts, transport) as fanout:
             ending = fanout.launch(self.request)
-            if ending["state"] not in ("detached", "refused"):
+            if fanout.has_started and ending["state"] not in ("detached", "refused"):
                 fetched = fanout.fetch(self.request.options.fetch, Path.cwd())
                 ending["status"] = ending["status"] or (0 if fetched else SSH_FAILED)
         return ending
+
+
+def refusal(error: LaunchError) -> Ending:
+    status = SSH_FAILED if isinstance(error, Unreachable) else REFUSED
+    return {"state": "refused", "status": status, "report": str(error)}
 
 
 def as_outcome(ending: Ending) -> dict[str, Any]:
@@ -123,7 +146,7 @@ def rehearsal_of(record: Record) -> Rehearsal:
 def reconnect(record: Record) -> Iterator[Fleet]:
     run = record.read()
     place = run.get("remote") or run["rehearsal"]
-    transport = Transport(place["ssh_config"]) if "remote" in run else rehearsal_of(record)
+    transport = Transport(place["ssh_config"]) if run.get("remote") else rehearsal_of(record)
     with contextlib.closing(_fleet(place, transport)) as fleet:
         yield fleet
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 import time
@@ -28,6 +29,7 @@ Ending = dict[str, Any]  # A record's outcome, with its `report`.
 _TICK = 0.02
 _PROGRESS_EVERY = 0.5
 _PATIENCE_WITH_NO_HOST, _PATIENCE_WHEN_STOPPING = 600.0, 20.0
+_GONE = {"state": "failed", "status": HOST_LOST, "report": "the hosts are gone"}
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,30 @@ class Fanout:
     def __init__(self, fleet: Fleet, console: Console, stop: StopRequests) -> None:
         self._fleet, self._console, self._stop = fleet, console, stop
         self._steps: deque[tuple[str, int]] = deque()
-        # The cloud's way of saying that the hosts are gone for good.
-        self.is_futile: Callable[[], bool] = bool
+        self._give_up_at = math.inf
+        self.has_started = False
+
+    def give_up(self, after: float) -> None:
+        """The hosts are going for good. Those that still answer get that long to checkpoint."""
+        self._give_up_at = time.monotonic() + after
+        if self.has_started:
+            self._signal_all(signal.SIGTERM)
+        else:
+            self._fleet.cancelled.set()
+
+    @property
+    def notice(self) -> str | None:
+        """The `preemption` or `maintenance` that Google has announced to any host."""
+        notices = ((remote.ending or {}).get("notice") for remote in self._fleet.remotes)
+        return max(filter(None, notices), default=None)
+
+    @property
+    def is_doomed(self) -> bool:
+        return self._give_up_at < math.inf or self.notice == "preemption"
+
+    @property
+    def all_reported(self) -> bool:
+        return all(r.ending and r.ending["state"] != "lost" for r in self._fleet.remotes)
 
     def launch(self, request: Request) -> Ending:
         fleet, options = self._fleet, request.options
@@ -57,6 +81,8 @@ class Fanout:
             self._stop.poll()
             if self._stop.signal:
                 return {"state": "interrupted", "status": 128 + self._stop.signal}
+            if self.is_doomed:
+                return dict(_GONE)
             if time.monotonic() - shown_at > _PROGRESS_EVERY:
                 shown_at = time.monotonic()
                 self._show_steps()
@@ -64,6 +90,8 @@ class Fanout:
         if request.snapshot:
             self._show_steps()
         fleet.raise_errors()
+        if self.is_doomed:
+            return dict(_GONE)
 
         spec = self._spec(request)
         fleet.each(lambda remote: fleet.start(remote, spec(remote)))
@@ -99,6 +127,7 @@ class Fanout:
             "options": flags.chosen(request.options, HostOptions),
             "token": token,
             "tied": request.snapshot is None,
+            "on_cloud": bool(request.options.tpu),
         }
         return lambda remote: {
             **common,
@@ -107,7 +136,7 @@ class Fanout:
 
     def watch(self, detach_on_signal: bool = False) -> Ending:
         """Show the job's output until it ends. The state is `detached` if it has not."""
-        fleet, stop = self._fleet, self._stop
+        fleet, stop, self.has_started = self._fleet, self._stop, True
         fleet.in_background(lambda remote: fleet.follow(remote, self._console))
         stopped_the_rest, cut_off = False, set[int]()
         while not (ending := self._ending()):
@@ -139,9 +168,10 @@ class Fanout:
     def _ending(self) -> Ending | None:
         remotes, now = self._fleet.remotes, time.monotonic()
         open_ended = [remote for remote in remotes if not remote.ending and not remote.error]
-        if self.is_futile():
-            return {"state": "failed", "status": HOST_LOST, "report": "the TPU is gone"}
-        if not all(remote.cut_off_at for remote in open_ended):
+        reachable = not all(remote.cut_off_at for remote in open_ended)
+        if open_ended and self.is_doomed and (not reachable or now > self._give_up_at):
+            return dict(_GONE)
+        if reachable:
             return None
         ended = [remote for remote in remotes if remote.ending]
         decided = any(
@@ -157,9 +187,9 @@ class Fanout:
             return {"state": "detached", "status": SSH_FAILED}
         return None
 
-    def fetch(self, paths: Sequence[str], into: Path) -> bool:
-        """Whether everything that the hosts have of these paths is safely here."""
-        complete = True
+    def fetch(self, paths: Sequence[str], into: Path, required: bool = False) -> bool:
+        """Whether all that the hosts have of these paths is here; if `required`, they have some."""
+        complete = found_all = True
         for path in paths:
             outside = os.path.isabs(path) or path.startswith("~") or ".." in Path(path).parts
             local, seen, found = into / (Path(path).name if outside else path), set[Path](), False
@@ -173,7 +203,15 @@ class Fanout:
                 self._console.mention(f"fetched {path} into {local}")
             elif complete:
                 self._console.say(f"warning: --fetch {path}: no host has it")
-        return complete
+            found_all &= found
+        return complete and (found_all or not required)
+
+    def save_rank_logs(self, into: Path) -> bool:
+        fleet = self._fleet
+        fleet.each(lambda remote: fleet.download(remote, "rank_logs", into, set()))
+        if failed := [remote for remote in fleet.remotes if remote.error]:
+            self._console.say(f"cannot fetch the logs of {fleet.name(failed)}: {failed[0].error}")
+        return not failed
 
 
 def verdict(remotes: Sequence[Remote]) -> Ending:

@@ -57,7 +57,7 @@ class Fleet:
         def guarded(remote: Remote) -> None:
             try:
                 task(remote)
-            except (LaunchError, Disconnected) as error:
+            except (LaunchError, Disconnected, OSError) as error:
                 remote.error = error
 
         threads = [threading.Thread(target=guarded, args=(r,), daemon=True) for r in self.remotes]

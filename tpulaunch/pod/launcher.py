@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import select
+import signal
 import sys
 import threading
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from tpulaunch import pipeline, script
 from tpulaunch.errors import LaunchError
 from tpulaunch.flags import build
+from tpulaunch.host.guest import Guest
 from tpulaunch.job import Pod
 from tpulaunch.options import Options
 from tpulaunch.pod import frames
@@ -26,14 +28,18 @@ def main() -> None:
     spec = frames.read(sys.stdin.buffer)
     spool = Spool(os.environ, spec["job"])
     threading.Thread(target=_obey, args=(spool, spec["tied"]), daemon=True).start()
+    guest = Guest(os.environ) if spec["on_cloud"] else None
     try:
-        spool.end(_run(spec, spool))
+        ending = _run(spec, spool, guest)
     except LaunchError as error:
-        spool.end({"state": "refused", "status": REFUSED, "report": str(error)})
+        ending = {"state": "refused", "status": REFUSED, "report": str(error)}
+    if guest:
+        guest.publish(ending["state"])
+    spool.end({**ending, "notice": guest and guest.notice})
     os._exit(0)
 
 
-def _run(spec: dict[str, Any], spool: Spool) -> dict[str, Any]:
+def _run(spec: dict[str, Any], spool: Spool, guest: Guest | None) -> dict[str, Any]:
     options, environ, group = build(Options, spec["options"]), dict(os.environ), Pod(**spec["pod"])
     found = script.read(
         spec["target"], spec["args"], pipeline.working_folder(), spec["as_module"], sys.path
@@ -55,6 +61,9 @@ def _run(spec: dict[str, Any], spool: Spool) -> dict[str, Any]:
         speaks=pod.index == 0,
     )
     peers = peers_of(plan.job, options, host.frameworks, spec["token"])
+    if guest:
+        guest.publish("running")
+        guest.watch(lambda: run.stop.request(signal.SIGTERM))
     outcome = run.execute(screen, peers=peers)
     return {
         **run.redact_data(outcome.to_dict()),

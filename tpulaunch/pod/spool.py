@@ -50,9 +50,8 @@ class Spool:
                 (self.folder / f"output-{self._segment - _SEGMENTS_KEPT}").unlink(missing_ok=True)
             with open(self.folder / f"output-{self._segment}", "ab", buffering=0) as file:
                 if file.write(frame) < len(frame):
-                    file.truncate(
-                        self._size
-                    )  # The disk is full. Half a frame would spoil the rest.
+                    # The disk is full. Half a frame would spoil the rest.
+                    file.truncate(self._size)
                 else:
                     self._size += len(frame)
 

@@ -54,6 +54,13 @@ def read_hosts(text: str) -> list[str]:
     return [f"ssh://{h}" if re.fullmatch(r"[^:/]+:\d+", h) else h for h in hosts]
 
 
+def check_client(config: str | None) -> None:
+    if not shutil.which("ssh"):
+        raise LaunchError("There is no ssh on PATH. Install OpenSSH's client.")
+    if config and not os.path.isfile(config):
+        raise LaunchError(f"--ssh-config {config}: no such file.")
+
+
 class Session:
     """One agent, spoken to by one thread at a time."""
 
@@ -129,10 +136,7 @@ class Transport:
     """Opens sessions. Those to one host share a connection, for as long as the first lasts."""
 
     def __init__(self, config: str | None = None, patience: float = 8.0) -> None:
-        if not shutil.which("ssh"):
-            raise LaunchError("There is no ssh on PATH. Install OpenSSH's client.")
-        if config and not os.path.isfile(config):
-            raise LaunchError(f"--ssh-config {config}: no such file.")
+        check_client(config)
         self.config = config and os.path.abspath(config)
         self._patience = patience
         # A socket's path is short, and TMPDIR may not be.

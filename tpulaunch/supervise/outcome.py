@@ -53,9 +53,7 @@ class Outcome:
     status: int
     failures: Sequence[Failure] = field(default_factory=tuple)  # The cause comes first.
     findings: Sequence[Finding] = ()
-    results: Mapping[int, int] = field(
-        default_factory=dict
-    )  # By rank, a notebook job's open files.
+    results: Mapping[int, int] = field(default_factory=dict)  # A notebook's open files, by rank.
 
     @classmethod
     def of(cls, failures: Sequence[Failure]) -> Outcome:

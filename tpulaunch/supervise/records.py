@@ -60,7 +60,9 @@ class Record:
     def is_adrift(self) -> bool:
         """Whether its job may be running on other hosts, with no client watching."""
         with contextlib.suppress(LaunchError):
-            return not self.is_running() and "remote" in (run := self.read()) and not run["outcome"]
+            return bool(
+                not self.is_running() and (run := self.read()).get("remote") and not run["outcome"]
+            )
         return False
 
     def amend(self, **fields: Any) -> None:

@@ -8,7 +8,7 @@ import platform
 import shlex
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +40,11 @@ class Run:
         frameworks: Mapping[str, str],
         environ: Mapping[str, str],
         prints_report: bool = True,  # Of the last failure. Else the door shows it in its own way.
+        secret_names: Container[str] = (),
     ) -> None:
         self._prints_report = prints_report
         self._plan, self._options, self._environ = plan, options, environ
-        self._redactor = Redactor({**environ, **plan.environ}, plan.job.args)
+        self._redactor = Redactor({**environ, **plan.environ}, plan.job.args, secret_names)
         self._writer: records.RecordWriter | None = None
         self._log_trouble = False
         self.unrecorded = ""  # Why there is no record.
@@ -66,6 +67,7 @@ class Run:
                 f"Cannot keep a record in {runs}: {error.strerror}. "
                 "Set TPULAUNCH_HOME to a folder that can be written."
             )
+        self.stop = StopRequests(self.record.stop_was_asked if self.record else bool)
 
     @property
     def record(self) -> records.Record | None:
@@ -77,7 +79,7 @@ class Run:
         self._peers = peers or Peers()
         record, options = self.record, self._options
         timing = timing or Timing(grace=options.grace, hang_timeout=options.hang_timeout)
-        stop = StopRequests(record.stop_was_asked if record else bool)
+        stop = self.stop
         transcript = self._open_log(record.transcript if record else None)
         self._console = Console(screen, transcript, options.quiet)
         try:

@@ -26,6 +26,10 @@ def spools_folder(environ: Mapping[str, str]) -> Path:
     return _folder(environ, "fan-outs", "XDG_STATE_HOME", ".local/state")
 
 
+def cloud_folder(environ: Mapping[str, str]) -> Path:
+    return _folder(environ, "cloud", "XDG_STATE_HOME", ".local/state")
+
+
 def is_locked(path: Path) -> bool:
     try:
         with path.open("rb") as lock:

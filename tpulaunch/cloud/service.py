@@ -1,0 +1,213 @@
+"""The Cloud TPU API through Google's client, which by itself has no timeouts and no retries."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tpulaunch.cloud.refusals import Refusal, Why
+from tpulaunch.cloud.resources import Node, Queued, Tpu, Worker, assemble
+from tpulaunch.cloud.settings import Settings
+from tpulaunch.errors import LaunchError
+
+_TIMEOUT = 30.0
+_RETRY_PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0)
+# For a reply with no status in its body, such as a proxy's.
+_HTTP_STATUSES = {
+    401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED", 404: "NOT_FOUND", 409: "ALREADY_EXISTS",
+    429: "RESOURCE_EXHAUSTED", 500: "INTERNAL", 502: "UNAVAILABLE", 503: "UNAVAILABLE",
+    504: "DEADLINE_EXCEEDED",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Call:
+    """A method of the client, and its request."""
+
+    method: str
+    request: Mapping[str, Any]
+
+
+def path(project: str, zone: str, *parts: str) -> str:
+    return "/".join(["projects", project, "locations", zone, *parts])
+
+
+def deletion(project: str, zone: str, name: str, queued: bool) -> Call:
+    if queued:
+        request = {"name": path(project, zone, "queuedResources", name), "force": True}
+        return Call("delete_queued_resource", request)
+    return Call("delete_node", {"name": path(project, zone, "nodes", name)})
+
+
+class Service:
+    def __init__(self, settings: Settings, sleep: Callable[[float], None] = time.sleep) -> None:
+        self.project, self._sleep = settings.project, sleep
+        self._client = _connect(settings.endpoint)
+
+    def _send(self, method: str, request: Mapping[str, Any]) -> Any:
+        """Any request may be repeated: a create names its TPU, so a second one is refused."""
+        pauses = iter(_RETRY_PAUSES)
+        while True:
+            try:
+                with _as_refusals():
+                    return getattr(self._client, method)(request=request, timeout=_TIMEOUT)
+            except Refusal as refusal:
+                if refusal.why not in (Why.UNAVAILABLE, Why.INTERNAL) or not (
+                    pause := next(pauses, 0)
+                ):
+                    raise
+            self._sleep(pause)
+
+    def begin(self, call: Call) -> str:
+        """Returns the name of the operation."""
+        return str(self._send(call.method, call.request).operation.name)
+
+    def is_done(self, operation: str) -> bool:
+        """Raises what the operation failed with."""
+        reply = self._send("get_operation", {"name": operation})
+        if failure := _failure(reply.error):
+            raise failure
+        return bool(reply.done)
+
+    def _get(self, method: str, *place: str) -> Any:
+        try:
+            return self._send(method, {"name": path(self.project, *place)})
+        except Refusal as refusal:
+            if refusal.why is not Why.NOT_FOUND:
+                raise
+        return None
+
+    def node(self, zone: str, name: str) -> Node | None:
+        reply = self._get("get_node", zone, "nodes", name)
+        return _read_node(zone, reply) if reply else None
+
+    def _queued(self, zone: str, name: str) -> Queued | None:
+        reply = self._get("get_queued_resource", zone, "queuedResources", name)
+        return _read_queued(zone, reply) if reply else None
+
+    def find(self, zone: str, name: str) -> Tpu | None:
+        if queued := self._queued(zone, name):
+            nodes = (self.node(zone, node_name) for node_name in queued.node_names)
+            return assemble([queued], filter(None, nodes))[0]
+        if not (node := self.node(zone, name)):
+            return None
+        queued = self._queued(zone, node.queued_resource) if node.queued_resource else None
+        return Tpu(queued if queued and len(queued.node_names) == 1 else None, [node])
+
+    def tpus_in(self, zone: str) -> list[Tpu]:
+        return assemble(
+            [_read_queued(zone, each) for each in self._pages(zone, "queued_resources")],
+            [_read_node(zone, each) for each in self._pages(zone, "nodes")],
+        )
+
+    def _pages(self, zone: str, kind: str) -> Iterator[Any]:
+        request = {"parent": path(self.project, zone), "page_token": ""}
+        while True:
+            page = self._send(f"list_{kind}", request)
+            yield from getattr(page, kind)
+            if not page.next_page_token:
+                return
+            request["page_token"] = page.next_page_token
+
+    def set_metadata(self, node: Node, metadata: Mapping[str, str]) -> str:
+        """Replaces all of it."""
+        changed = {"name": path(self.project, node.zone, "nodes", node.name), "metadata": metadata}
+        return self.begin(
+            Call("update_node", {"node": changed, "update_mask": {"paths": ["metadata"]}})
+        )
+
+    def guest_attributes(self, node: Node, query: str) -> Iterator[Mapping[str, str]]:
+        """What each worker has published. Nothing, where policy forbids it or none has yet."""
+        request = {"name": path(self.project, node.zone, "nodes", node.name), "query_path": query}
+        with contextlib.suppress(Refusal):
+            for worker in self._send("get_guest_attributes", request).guest_attributes:
+                yield {item.key: item.value for item in worker.query_value.items}
+
+
+def _connect(endpoint: str | None) -> Any:
+    try:
+        from google.auth.credentials import AnonymousCredentials
+        from google.cloud import tpu_v2
+    except ImportError:
+        raise LaunchError(
+            "This needs Google's client. Run `pip install google-cloud-tpu`."
+        ) from None
+    unencrypted = endpoint and endpoint.startswith("http://")
+    with _as_refusals():
+        return tpu_v2.TpuClient(
+            transport="rest",
+            credentials=AnonymousCredentials() if unencrypted else None,
+            client_options={"api_endpoint": endpoint.rstrip("/")} if endpoint else None,
+        )
+
+
+@contextlib.contextmanager
+def _as_refusals() -> Iterator[None]:
+    from google.api_core.exceptions import GoogleAPICallError
+    from google.auth.exceptions import GoogleAuthError, TransportError
+    from google.protobuf.json_format import ParseError
+    from requests import RequestException
+
+    try:
+        yield
+    except GoogleAPICallError as error:
+        status, message = _HTTP_STATUSES.get(error.code, "INVALID_ARGUMENT"), error.message
+        with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
+            body = error.response.json()["error"]
+            status, message = body["status"], body["message"]
+        raise Refusal.of(status, message, str(error.details)) from None
+    except (RequestException, TransportError, ParseError) as error:
+        raise Refusal(Why.UNAVAILABLE, type(error).__name__) from None
+    except GoogleAuthError as error:
+        raise Refusal(Why.CREDENTIALS, type(error).__name__) from None
+
+
+def _failure(status: Any) -> Refusal | None:
+    from google.rpc.code_pb2 import Code
+
+    return Refusal.of(Code.Name(status.code), status.message) if status.code else None
+
+
+def _name_of(state: Any) -> str:
+    return str(getattr(state, "name", state))  # One that the client does not know is a number.
+
+
+def _read_node(zone: str, node: Any) -> Node:
+    endpoints = list(node.network_endpoints)[:: len(node.network_configs) or 1]
+    return Node(
+        zone=zone,
+        name=node.name.rpartition("/")[2],
+        id=node.id,
+        state=_name_of(node.state),
+        type=node.accelerator_type or node.accelerator_config.topology,
+        spot=node.scheduling_config.spot or node.scheduling_config.preemptible,
+        labels=dict(node.labels),
+        metadata=dict(node.metadata),
+        workers=[Worker(each.ip_address, each.access_config.external_ip) for each in endpoints],
+        queued_resource=node.queued_resource.rpartition("/")[2],
+    )
+
+
+def _read_queued(zone: str, queued: Any) -> Queued:
+    name, node_names, kind, labels = queued.name.rpartition("/")[2], [], "", {}
+    for spec in queued.tpu.node_spec:
+        prefix, count = (
+            spec.multislice_params.node_id_prefix or name,
+            spec.multislice_params.node_count,
+        )
+        node_names += [f"{prefix}-{index}" for index in range(count)] or [spec.node_id or name]
+        kind, labels = spec.node.accelerator_type, dict(spec.node.labels)
+    return Queued(
+        zone=zone,
+        name=name,
+        state=_name_of(queued.state.state),
+        type=kind,
+        spot="spot" in queued,
+        labels=labels,
+        node_names=node_names,
+        ended_by_user=_name_of(queued.state.state_initiator) == "USER",
+        failure=_failure(queued.state.failed_data.error),
+    )

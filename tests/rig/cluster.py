@@ -144,7 +144,9 @@ class Host:
         return ["ssh", "-F", self.cluster.config, self.address, shlex.join(map(str, command))]
 
     def run(self, *command):
-        return subprocess.run(self.ssh(*command), check=True, capture_output=True, text=True).stdout
+        done = subprocess.run(self.ssh(*command), capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
 
     def processes(self):
         pids = descendants(self.process.pid) if self.process else []

@@ -22,14 +22,19 @@ from tpulaunch.pod.spool import Spool
 from tpulaunch.supervise.storage import runs_folder
 
 _POLL = 0.03
+_PATIENCE_AFTER_THE_JOB = 10.0
 
 
 def main() -> None:
     agent = Agent()
     try:
         agent.reply("hello", address=[*os.environ.get("SSH_CONNECTION", "").split(), "", "", ""][2])
-        while True:
+        patience = None
+        while select.select([sys.stdin], [], [], patience)[0]:
             request = frames.read(sys.stdin.buffer)
+            if request["kind"] == "follow":
+                # sshd takes hours to notice a cut link. A client that is still there reconnects.
+                patience = _PATIENCE_AFTER_THE_JOB
             try:
                 agent.reply("done", **getattr(agent, f"on_{request['kind']}")(request) or {})
             except LaunchError as error:
@@ -41,7 +46,8 @@ def main() -> None:
             except Exception as error:  # Else the client would reconnect for ever.
                 agent.reply("error", message=f"tpulaunch's agent failed: {error!r}")
     except (EOFError, BrokenPipeError):
-        os._exit(0)
+        pass
+    os._exit(0)
 
 
 def _folder(request: Frame) -> Path:

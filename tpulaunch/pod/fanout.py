@@ -171,14 +171,16 @@ class Fanout:
         reachable = not all(remote.cut_off_at for remote in open_ended)
         if open_ended and self.is_doomed and (not reachable or now > self._give_up_at):
             return dict(_GONE)
+        ended = [remote for remote in remotes if remote.ending]
+        if ended and len(open_ended) <= max(map(_hosts_lost, ended)):
+            return verdict(remotes)  # ssh would take far longer to notice.
         if reachable:
             return None
-        ended = [remote for remote in remotes if remote.ending]
         decided = any(
             r.ending and (r.ending.get("agreed") or r.ending["status"] != 0) for r in ended
         )
         waited = now - max((remote.cut_off_at or 0 for remote in open_ended), default=0)
-        if ended and (not open_ended or (decided and waited > 3)):
+        if decided and waited > 3:
             return verdict(remotes)
         patience = _PATIENCE_WHEN_STOPPING if self._stop.signal else _PATIENCE_WITH_NO_HOST
         if not open_ended:
@@ -212,6 +214,11 @@ class Fanout:
         if failed := [remote for remote in fleet.remotes if remote.error]:
             self._console.say(f"cannot fetch the logs of {fleet.name(failed)}: {failed[0].error}")
         return not failed
+
+
+def _hosts_lost(remote: Remote) -> int:
+    failures = (remote.ending or {}).get("failures", [])
+    return sum(each["status"] == HOST_LOST and not each["host"] for each in failures)
 
 
 def verdict(remotes: Sequence[Remote]) -> Ending:

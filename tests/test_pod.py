@@ -41,7 +41,8 @@ def described_by_gke(number, hosts=4):
 
 def add_slice(cluster, source=WAITS, environ=described_by_gke):
     hosts = cluster.add(4, chips="v6e-4", environ=environ)
-    shutil.copytree(REPO / "tpulaunch", cluster.bucket / "tpulaunch")
+    for folder in ("tpulaunch", "templates"):
+        shutil.copytree(REPO / folder, cluster.bucket / folder)
     for host in hosts:
         (host.home / "train.py").write_text(source)
     return hosts
@@ -220,5 +221,5 @@ def test_libtpu_accepts_each_host_of_a_slice(project, cluster, description):
         for chip, flags in enumerate(processes):
             assert flags["slice_builder_worker_addresses"] == everyone
             assert flags["slice_builder_worker_port"] == str(8476 + chip)
-            assert flags["task_id"] == str(4 * number + chip), flags
+            assert (host.disk / f"home/tpu_logs/task-{8476 + chip}-{4 * number + chip}").exists()
             assert (flags["host_bounds"], flags["chips_per_host_bounds"]) == ("4,4,1", "1,1,1")

@@ -21,6 +21,8 @@ GUARDS = {
     "NO_GCE_CHECK": "true",
     "GCE_METADATA_HOST": "127.0.0.1:9",
     "GCE_METADATA_IP": "127.0.0.1:9",
+    "CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU": "http://127.0.0.1:9",
+    "CLOUDSDK_CONFIG": "/nonexistent",  # Else google-auth would find the developer's credentials.
     "HF_HUB_OFFLINE": "1",
 }
 INHERITED = (

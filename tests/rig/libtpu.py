@@ -10,6 +10,8 @@ def patch(tpu):
     configure = tpu.configure_topology
     def then_start_in_a_child(*args):
         configure(*args)
+        task = "{TPU_PROCESS_PORT}-{CLOUD_TPU_TASK_ID}".format_map(os.environ)  # libtpu logs none.
+        open(f"/tmp/tpu_logs/task-{task}", "w")
         if child := os.fork():
             os.waitpid(child, 0)
             os._exit(0)

@@ -29,6 +29,7 @@ test_hosts = pytest.mark.skipif(
 )
 jax = package("jax")
 libtpu = package("libtpu")
+cloud_client = package("grpc")  # Asking for google.cloud.tpu_v2 fails where google is missing.
 
 
 def torch_xla(test):

@@ -126,12 +126,12 @@ def test_no_other_zone_is_tried_while_a_tpu_may_yet_appear(project, api):
 def test_a_client_killed_at_any_request_is_simply_repeated(project, api, flags):
     for step in itertools.count(1):
         api.stockouts, api.requests, api.most_at_once = {ZONE}, [], 0
-        api.after = lambda *_: len(api.requests) == step and client.kill()  # noqa: B023
+        api.before = lambda *_: len(api.requests) == step and client.kill()  # noqa: B023
         client = project.start(*CREATE, *BOTH, *flags)
         if project.finish(client, None).returncode == 0:
             break
         # Now the first zone has room, which must not tempt it into a second TPU.
-        api.stockouts, api.after = set(), lambda *_: None
+        api.stockouts, api.before = set(), lambda *_: None
         project.cli(*CREATE, *BOTH, *flags)
         assert len(api.everything) == api.most_at_once == 1, step
         api.nodes.clear()

@@ -32,6 +32,17 @@ def make_key(path):
     return " ".join(Path(f"{path}.pub").read_text().split()[:2])
 
 
+def own_cgroup():
+    """The folder of this process's cgroup v2, if it may make others inside."""
+    try:
+        mounts = map(str.split, Path("/proc/mounts").read_text().splitlines())
+        root = next(fields[1] for fields in mounts if fields[2] == "cgroup2")
+        folder = Path(root + Path("/proc/self/cgroup").read_text().partition("0::")[2].strip())
+    except (OSError, StopIteration):
+        return None
+    return folder if os.access(folder, os.W_OK) else None
+
+
 def address_of(number):
     return f"10.77.1.{number + 1}"
 
@@ -54,7 +65,8 @@ class Cluster:
         added = [Host(self, len(self.hosts) + n, **options) for n in range(count)]
         self.hosts += added
         for host in added:
-            host.start()
+            if not host.cgroup:  # It first needs its startup script.
+                host.start()
         return added
 
     def flags(self, hosts=None):
@@ -71,11 +83,10 @@ class Cluster:
 
 
 class Host:
-    def __init__(
-        self, cluster, number, chips=None, environ=lambda number: {}, key=None, boots=False
-    ):
+    def __init__(self, cluster, number, chips=None, environ=lambda number: {}, boots=False):
         self.cluster, self.name, self.address = cluster, f"host-{number}", address_of(number)
-        self.chips, self.boots, self.process = chips, boots, None
+        self.chips, self.process = chips, None
+        self.cgroup = boots and str(own_cgroup() / f"tpulaunch-test-{os.getpid()}-{number}")
         path = f"{BARE.resolve()}/bin:/usr/bin:/bin"
         variables = {**GUARDS, "PATH": path, "TPULAUNCH_HOST_TIMEOUT": "8", **environ(number)}
         self.environ = {name: value for name, value in variables.items() if value is not None}
@@ -86,7 +97,7 @@ class Host:
         os.chown(self.home, UID, UID)
         (self.disk / "tmp").mkdir()
         (self.disk / "tmp").chmod(0o1777)
-        (self.disk / "authorized_keys").write_text(f"{key or cluster.key}\n")
+        (self.disk / "authorized_keys").write_text(f"{cluster.key}\n")
         self.host_key = make_key(self.disk / "host_key")
         with (cluster.folder / "known_hosts").open("a") as known:
             known.write(f"{self.address},{self.name} {self.host_key}\n")
@@ -111,7 +122,9 @@ class Host:
         kept = {sys.prefix, sys.base_prefix, RIG, BARE, bare_base, self.cluster.bucket}
         names = "".join(f"{address_of(n)} host-{n}\n" for n in range(100))
         spec = {
-            **{key: getattr(self, key) for key in ("name", "address", "chips", "boots", "environ")},
+            **{
+                key: getattr(self, key) for key in ("name", "address", "chips", "cgroup", "environ")
+            },
             "disk": str(self.disk),
             "hidden": [str(REPO)],
             "kept": [os.path.realpath(path) for path in kept if str(path) != "/usr"],
@@ -120,7 +133,7 @@ class Host:
         }
         print(json.dumps(spec), file=self.process.stdin, flush=True)
         assert self.process.stdout.readline() == "up\n"
-        if not self.boots:
+        if not self.cgroup:
             wait_until(self._answers, "sshd")
 
     def _answers(self):
@@ -136,6 +149,18 @@ class Host:
             self.process.communicate()
             wait_until(lambda: not any(map(command_of, inside)), "the host to go")
             self.process = None
+            wait_until(self._remove_cgroup, "the cgroup to empty")
+
+    def _remove_cgroup(self):
+        with contextlib.suppress(OSError):
+            for folder, _, _ in os.walk(self.cgroup or "", topdown=False):
+                os.rmdir(folder)
+            return True
+
+    def enter(self, *command):
+        """A command as root, for a host that runs systemd and no sshd."""
+        init = descendants(self.process.pid)[0]
+        return ["nsenter", "--target", init, "--mount", "--net", "--uts", "--pid", *command]
 
     def link(self, state):
         ip(f"link set {self.name} {state}")

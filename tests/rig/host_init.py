@@ -1,4 +1,4 @@
-"""Process 1 of a test host: give it a disk and an address of its own, and run a real sshd."""
+"""Process 1 of a test host: give it a disk and an address of its own, and run sshd or systemd."""
 
 import json
 import os
@@ -64,10 +64,10 @@ def main():
         install_chips(spec["chips"], Path("/home/tpu_logs"))
         for path in ("/home/tpu_logs", *Path("/dev/vfio").glob("*")):
             os.chmod(path, 0o777)
-    if spec["boots"]:
+    if spec["cgroup"]:
         import systemd_boot
 
-        systemd_boot.boot(spec["environ"])
+        systemd_boot.boot(spec["environ"], spec["cgroup"])
 
     system = [
         ":".join(map(str, user)) for user in pwd.getpwall() if user.pw_name in ("root", "sshd")

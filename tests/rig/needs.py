@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from rig.cluster import BARE, SSHD
+from rig.cluster import BARE, SSHD, own_cgroup
 from rig.isolation import PRIVATE_NETWORK, REAL_ROOT
 
 
@@ -26,6 +26,10 @@ namespaces = pytest.mark.skipif(
 test_hosts = pytest.mark.skipif(
     not (PRIVATE_NETWORK and shutil.which("ip") and SSHD and BARE.exists() and REAL_ROOT),
     reason="needs root, Linux namespaces, `ip`, sshd and `make .venvs/bare`",
+)
+systemd = pytest.mark.skipif(
+    not (shutil.which("systemctl") and shutil.which("dpkg-deb") and own_cgroup()),
+    reason="needs Debian's tools, systemd, and a cgroup v2 that can be written",
 )
 jax = package("jax")
 libtpu = package("libtpu")

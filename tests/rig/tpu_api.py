@@ -103,7 +103,8 @@ class TpuApi(ThreadingHTTPServer):
 
     def add_node(self, name, kind="v5litepod-4", zone=ZONE, **fields):
         with self.lock:
-            self.create_node((zone, name), {}, {"acceleratorType": kind, **fields})
+            node = {"acceleratorType": kind, "networkConfig": {"enableExternalIps": True}}
+            self.create_node((zone, name), {}, node | fields)
             self._boot((zone, name))
         return self.nodes[zone, name]
 
@@ -131,7 +132,7 @@ class TpuApi(ThreadingHTTPServer):
             self.hosts[key] = [self._add_host() for _ in range(count)]
             addresses = [host.address for host in self.hosts[key]]
             self._install_keys(key)
-        external = node.get("networkConfig", {}).get("enableExternalIps", True)
+        external = node.get("networkConfig", {}).get("enableExternalIps")
         node["networkEndpoints"] = [
             {"ipAddress": "10.77.9.9", "accessConfig": {"externalIp": address}}
             if external

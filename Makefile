@@ -4,15 +4,16 @@ VENVS := .venvs
 UV := $(VENVS)/uv/bin/uv
 CURRENT := $(VENVS)/current
 KAGGLE := $(VENVS)/kaggle2023
+TORCH_TPU := $(VENVS)/torch-tpu
 BARE := $(VENVS)/bare
 DEMO := $(VENVS)/demo
 
-.PHONY: demo test lint test-current test-kaggle-2023 bench docs core clean
+.PHONY: demo test lint test-current test-other-stacks bench docs core clean
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/tpulaunch run --simulate v5e-8 examples/train_jax.py
 
-test: lint test-current test-kaggle-2023
+test: lint test-current test-other-stacks
 
 lint: $(CURRENT)/ready
 	$(CURRENT)/bin/ruff check .
@@ -20,15 +21,16 @@ lint: $(CURRENT)/ready
 	$(CURRENT)/bin/mypy
 
 test-current: $(CURRENT)/ready $(BARE) core
-	$(CURRENT)/bin/python -m pytest $(PYTEST_ARGS)
+	$(CURRENT)/bin/python -m pytest -m "not torch_tpu" $(PYTEST_ARGS)
 
-# torch_xla has wheels for x86-64 Linux only.
-test-kaggle-2023:
+# torch_xla and TorchTPU have wheels for x86-64 Linux only.
+test-other-stacks:
 ifeq ($(shell uname -sm),Linux x86_64)
-	$(MAKE) $(KAGGLE)/ready
+	$(MAKE) $(KAGGLE)/ready $(TORCH_TPU)/ready
 	$(KAGGLE)/bin/python -m pytest -m launch $(PYTEST_ARGS)
+	$(TORCH_TPU)/bin/python -m pytest -m torch_tpu $(PYTEST_ARGS)
 else
-	@echo "Skipped: Kaggle's 2023 stack runs only on x86-64 Linux."
+	@echo "Skipped: Kaggle's 2023 stack and TorchTPU run only on x86-64 Linux."
 endif
 
 bench: $(CURRENT)/ready $(BARE)
@@ -67,4 +69,10 @@ $(CURRENT)/ready: pyproject.toml tests/requirements.txt | $(UV)
 $(KAGGLE)/ready: pyproject.toml tests/requirements-kaggle-2023.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python "$$(tests/find-python 3.10 $(UV))" $(KAGGLE)
 	$(UV) pip install --compile-bytecode --quiet --python $(KAGGLE) -r tests/requirements-kaggle-2023.txt --editable .
+	touch $@
+
+# With pip, which unlike uv takes a CPU build of torch where the machine offers one.
+$(TORCH_TPU)/ready: pyproject.toml tests/requirements-torch-tpu.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --seed --python "$$(tests/find-python 3.11 $(UV))" $(TORCH_TPU)
+	$(TORCH_TPU)/bin/pip install --quiet -r tests/requirements-torch-tpu.txt --editable .
 	touch $@

@@ -26,7 +26,7 @@ facts = {
     "args": sys.argv[1:],
     "env": [os.environ["NOTE"], os.environ["LICENCE"][::-1]],
     "root": os.getuid() == 0,
-    "memlock": resource.getrlimit(resource.RLIMIT_MEMLOCK)[0],
+    "open files": resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 1024,
     "devices": os.access("/dev/vfio/0", os.R_OK | os.W_OK),
     "huge pages": open("/sys/kernel/mm/transparent_hugepage/enabled").read(),
     "package": os.path.exists("/opt/tiny"),
@@ -188,6 +188,8 @@ def test_an_interrupted_job_is_resumed_and_a_finished_one_is_not_rerun(project, 
     vm.wait_for("running")
     wait_until(lambda: "waiting with" in vm.journal.read_text(), "the job")
     assert re.search("startup-script +running", vm.run("tpulaunch", "ps"))
+    # A machine that runs these tests may not let even root raise this limit.
+    assert "infinity" in vm.run("systemctl", "show", "tpulaunch-job", "--property=LimitMEMLOCK")
     vm.server.values["preempted"] = "TRUE"
     vm.wait_for("interrupted by preemption")
     (folder,) = vm.host.disk.glob("home/tpulaunch/tpulaunch-jobs/*")
@@ -195,7 +197,7 @@ def test_an_interrupted_job_is_resumed_and_a_finished_one_is_not_rerun(project, 
         "args": AWKWARD,
         "env": [f"{AWKWARD[1]}%n", "emases-nepo"],
         "root": False,
-        "memlock": -1,
+        "open files": True,
         "devices": True,
         "huge pages": "always\n",
         "package": True,

@@ -14,12 +14,13 @@ from tpulaunch.errors import LaunchError, did_you_mean
 from tpulaunch.hardware import SliceType
 from tpulaunch.ranges import parse_ranges
 
+_COUNTED = "tpulaunch counts the chips itself, and --chips N takes fewer"
 # Options that people bring from other launchers.
 FOREIGN = {
-    "num_cores": "tpulaunch counts the chips itself",
-    "num_processes": "tpulaunch counts the chips itself",
-    "nproc_per_node": "tpulaunch counts the chips itself",
-    "nprocs": "tpulaunch counts the chips itself",
+    "num_cores": _COUNTED,
+    "num_processes": _COUNTED,
+    "nproc_per_node": _COUNTED,
+    "nprocs": _COUNTED,
     "main_training_function": "write script.py:function, or nothing",
     "mixed_precision": "give it to Accelerator() or TrainingArguments()",
     "config_file": "it is --accelerate-config here",

@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass, field
 
+REPLICATING = ("xmp", "accelerate", "torchrun")
+
 
 @dataclass(frozen=True)
 class Target:
@@ -37,7 +39,9 @@ class Job:
     engine: str
     target: Target
     args: list[str]
-    device: str  # "tpu", "simulated" or "cpu"
+    device: str  # "tpu", "simulated", "gpu" or "cpu"
+    on_xla: bool = False  # Whether its ranks compute through torch_xla.
+    debug: bool = False
     runtime: str = "pjrt"
     pod: Pod | None = None
     spawns_itself: bool = False
@@ -48,6 +52,7 @@ class Job:
     preload: bool = False
     accelerate_config: str | None = None
     broadcast_weights: bool = False
+    compare_weights: bool = False
     unfuse_optimizer: bool = False
     overruled_writes: dict[str, str] = field(default_factory=dict)
     script_removes: list[str] = field(default_factory=list)
@@ -74,7 +79,11 @@ class Job:
     @property
     def replicates(self) -> bool:
         """Whether tpulaunch runs the script once on each device."""
-        return self.engine in ("xmp", "accelerate")
+        return self.engine in REPLICATING
+
+    @property
+    def rehearses_xla(self) -> bool:
+        return self.on_xla and self.device == "simulated" and not self.driver_is_rank
 
     @property
     def driver_is_rank(self) -> bool:

@@ -10,7 +10,7 @@ from tpulaunch.errors import LaunchError
 from tpulaunch.flags import option, switch
 from tpulaunch.hardware import SliceType
 
-ENGINES = ("auto", "xmp", "spmd", "accelerate", "jax", "python")
+ENGINES = ("auto", "xmp", "spmd", "accelerate", "jax", "torchrun", "python")
 RUNTIMES = ("auto", "pjrt", "xrt")
 
 
@@ -31,6 +31,9 @@ class HostOptions(RepairOptions):
         None, flags.read_text, "FILE", "use this in place of accelerate's default config")
     simulate: SliceType | None = option(
         None, flags.read_type, "TYPE", "rehearse a slice, such as v5e-8, on CPU")
+    chips: int | None = option(
+        None, flags.read_positive, "N", "use N of this host's free chips")
+    chip_ids: tuple[int, ...] | None = option(None, flags.read_numbers, "I,J", "use these chips")
     require_tpu: bool = switch("refuse to run without a TPU")
     fix_args: bool = switch("rewrite script arguments that fail on a TPU")
     no_preload: bool = switch("let each rank import its libraries for itself")
@@ -110,6 +113,7 @@ class FanoutOptions(SetupOptions):
 
 @dataclass(frozen=True)
 class DoorOptions:
+    debug: bool = switch("run on one device in the foreground, where breakpoint() works")
     dry_run: bool = switch("show the plan and start nothing")
     detach: bool = switch("run in the background, and survive logout")
     json: bool = switch("print JSON, with --dry-run or --detach")
@@ -121,8 +125,14 @@ class Options(OrderOptions, CloudOptions, FanoutOptions, DoorOptions, HostOption
     def remote(self) -> bool:
         return bool(self.hosts or self.all_hosts or self.tpu)
 
+    @property
+    def chips_wanted(self) -> int | None:
+        return len(self.chip_ids) if self.chip_ids else 1 if self.debug else self.chips
+
     def __post_init__(self) -> None:
         refuse_conflicts(self)
+        if self.debug and self.chips_wanted != 1:
+            raise LaunchError("--debug uses one device. Name one chip with --chip-ids, or none.")
         reaching = {"zone", "project", "internal_ip", "iap"}
         for needed, what, names in (
             (self.remote, "--hosts or --tpu", {*flags.chosen(self, FanoutOptions)}),
@@ -143,6 +153,11 @@ _EXCLUSIVE = (
     ("simulate", "require_tpu"),
     ("hosts", "all_hosts", "tpu"),
     ("all_hosts", "this_host_only"),
+    ("chips", "chip_ids"),
+    ("chips", "debug"),
+    ("debug", "detach"),
+    ("debug", "hang_timeout"),
+    ("debug", "hosts", "all_hosts", "tpu"),
     ("spot", "reserved"),
     ("spot", "reservation"),
 )

@@ -1,20 +1,50 @@
-"""The path that every door takes: observe, plan, check."""
+"""The path that every door takes: observe, plan, claim the chips, check, run."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from tpulaunch.errors import LaunchError
 from tpulaunch.host import Host, observe
 from tpulaunch.job import Pod
 from tpulaunch.options import Options
-from tpulaunch.plan import Plan, make_plan
+from tpulaunch.plan import Plan, chips, make_plan
 from tpulaunch.ranges import count, name_all
 from tpulaunch.script import Script
 from tpulaunch.supervise.peers import Peers
+from tpulaunch.supervise.run import Run
 from tpulaunch.supervise.storage import cache_folder
+
+
+@dataclass(frozen=True)
+class Launch:
+    host: Host
+    plan: Plan
+    options: Options
+    environ: Mapping[str, str]
+
+    def open_run(
+        self, prints_report: bool = True, token: str = "", secret_names: Container[str] = ()
+    ) -> Run:
+        """`token` is a fan-out's, for the hosts' meeting."""
+        if self.plan.job.device == "tpu":
+            from tpulaunch.diagnose.checks import certain_to_fail
+
+            if findings := certain_to_fail(self.host, self.plan):
+                reasons = "\n".join(finding.render() for finding in findings)
+                raise LaunchError(f"This launch would fail.\n{reasons}")
+        frameworks, peers = self.host.frameworks, Peers()
+        if self.plan.job.pod:
+            from tpulaunch.pod.member import peers_of
+
+            peers = peers_of(self.plan.job, self.options, frameworks, token)
+        return Run(
+            self.plan, self.options, frameworks, self.environ, peers, prints_report, secret_names
+        )
 
 
 def working_folder() -> Path:
@@ -24,42 +54,49 @@ def working_folder() -> Path:
         raise LaunchError("The working folder no longer exists. cd to one that does.") from None
 
 
-def prepare(
-    script: Script, options: Options, environ: Mapping[str, str], group: Pod | None = None
-) -> tuple[Host, Plan]:
+@contextlib.contextmanager
+def prepare(script: Script, options: Options, group: Pod | None = None) -> Iterator[Launch]:
+    """The job's chips are its own until the block ends."""
     if options.accelerate_config and not os.path.isfile(options.accelerate_config):
         raise LaunchError(
             f"--accelerate-config {options.accelerate_config}: no such file. "
             "`accelerate config` writes one."
         )
-    host = observe({**environ, **options.env})
-    plan = make_plan(host, script, options, environ, cache_folder(environ), group)
-    if options.ranks and min(options.ranks) >= plan.job.all_ranks:
-        raise LaunchError(
-            f"--ranks names {name_all('rank', options.ranks)}, but the job has "
-            f"{count(plan.job.all_ranks, 'rank')}, counted from 0."
-        )
-    return host, plan
+    environ = dict(os.environ)
+    host, group = observe({**environ, **options.env}), group or _simulated_pod(options)
+
+    def plan_around(taken: Mapping[int, str]) -> Launch:
+        plan = make_plan(host, script, options, environ, cache_folder(environ), group, taken)
+        if options.ranks and min(options.ranks) >= plan.job.all_ranks:
+            raise LaunchError(
+                f"--ranks names {name_all('rank', options.ranks)}, but the job has "
+                f"{count(plan.job.all_ranks, 'rank')}, counted from 0."
+            )
+        return Launch(host, plan, options, environ)
+
+    launch = plan_around({})
+    if not _needs_claims(launch):
+        yield launch
+        return
+    from tpulaunch.supervise.claims import Claims
+
+    with Claims(host) as claims:
+        with claims.turn():
+            launch = plan_around(claims.taken()) if options.chips_wanted else launch
+            if not options.dry_run and not claims.take(launch.plan.chip_ids):
+                raise chips.none_free(claims.taken(), "chip")
+        yield launch
 
 
-def simulated_pod(options: Options) -> Pod | None:
+def _needs_claims(launch: Launch) -> bool:
+    """A plain script may never open a chip, and a pod's meeting lets a newer launch take over."""
+    job = launch.plan.job
+    sure_to_open_them = job.engine != "python" and not job.pod and os.access("/dev/shm", os.W_OK)
+    return bool(launch.plan.chip_ids and (launch.options.chips_wanted or sure_to_open_them))
+
+
+def _simulated_pod(options: Options) -> Pod | None:
     """Host 0 of a rehearsal that takes several launchers."""
-    hosts = options.simulate.hosts if options.simulate and not options.this_host_only else 1
-    return Pod(hosts, 0, ["127.0.0.1"] * hosts) if hosts > 1 else None
-
-
-def peers(host: Host, plan: Plan, options: Options) -> Peers:
-    if not plan.job.pod:
-        return Peers()
-    from tpulaunch.pod.member import peers_of
-
-    return peers_of(plan.job, options, host.frameworks)
-
-
-def refuse_if_doomed(host: Host, plan: Plan) -> None:
-    if plan.job.device == "tpu":
-        from tpulaunch.diagnose.checks import certain_to_fail
-
-        if findings := certain_to_fail(host, plan):
-            reasons = "\n".join(finding.render() for finding in findings)
-            raise LaunchError(f"This launch would fail.\n{reasons}")
+    if not options.simulate or options.this_host_only or options.chips_wanted:
+        return None
+    return Pod(options.simulate.hosts, 0, ["127.0.0.1"] * options.simulate.hosts)

@@ -71,6 +71,13 @@ def add_chips(root, host_type):
         add_chip(root, index, device, subsystem, driver, 2 if host_type == "tpu7x-8" else 1)
 
 
+def add_gpus(root, count):
+    """Only their device files: CUDA will find none."""
+    for name in (*range(count), *["ctl", "-uvm"] * bool(count)):
+        (root / "dev").mkdir(exist_ok=True)
+        (root / f"dev/nvidia{name}").touch()
+
+
 def platform_variables(platform, host_type):
     if platform == "bare":
         return {}
@@ -139,7 +146,7 @@ def main():
     parser.add_argument("--logs", type=Path, help="keep libtpu's logs in this folder")
     parser.add_argument("--compute", action="store_true", help="back chips with CPU devices")
     parser.add_argument("--same-network", action="store_true", help="it is already private")
-    parser.add_argument("type", choices=HOSTS)
+    parser.add_argument("type", choices=[*HOSTS, "2-gpus"])
     parser.add_argument("command", nargs=argparse.REMAINDER)
     args = parser.parse_args()
     if not os.environ.pop(INSIDE, None):
@@ -149,6 +156,10 @@ def main():
         os.execvp("unshare", ["unshare", *flags, sys.executable, *sys.argv])
 
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    if args.type == "2-gpus":
+        replace_dev()
+        add_gpus(Path("/"), 2)
+        os.execvp(args.command[0], args.command)
     install_chips(args.type, args.logs)
     if args.platform == "bare":
         os.environ.pop("TPU_SKIP_MDS_QUERY", None)

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from rig.fake_host import add_chips, platform_variables
+from rig.fake_host import add_chips, add_gpus, platform_variables
 from tpulaunch import script
 from tpulaunch.flags import build
 from tpulaunch.host import metadata, observe
@@ -51,7 +51,9 @@ COLAB = {
 
 
 class Machine:
-    def __init__(self, folder, host_type=None, environ=(), packages=CURRENT, attributes=None):
+    def __init__(
+        self, folder, host_type=None, environ=(), packages=CURRENT, attributes=None, gpus=0
+    ):
         self.root = Path(tempfile.mkdtemp(dir=folder))
         self.environ, self.attributes = dict(environ), attributes
         self.site, self.cwd = self.root / "site-packages", self.root / "project"
@@ -64,6 +66,7 @@ class Machine:
             (self.site / f"{name}.py").touch()
         if host_type:
             add_chips(self.root, host_type)
+        add_gpus(self.root, gpus)
 
     def observe(self, **environ):
         def ask(_):
@@ -78,10 +81,12 @@ class Machine:
             (self.cwd / name).write_text(text)
         return script.read(target, args, self.cwd, search_path=[str(self.site)])
 
-    def plan(self, source, args=(), files=(), target="train.py", cache=None, **options):
+    def plan(self, source, args=(), files=(), target="train.py", cache=None, taken=None, **options):
         options = build(Options, options)
         found = self.read(source, args, files, target)
-        return make_plan(self.observe(**options.env), found, options, self.environ, cache)
+        return make_plan(
+            self.observe(**options.env), found, options, self.environ, cache, None, taken
+        )
 
 
 def edits(plan):

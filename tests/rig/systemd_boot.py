@@ -30,6 +30,7 @@ def make_etc(etc, environ):
     subprocess.run(["cp", "-a", "/etc", etc], check=True)
     for folder in ("systemd", "apt"):
         shutil.rmtree(etc / folder)
+    (etc / "hostname").unlink(missing_ok=True)
     variables = " ".join(shlex.quote(f"{name}={value}") for name, value in environ.items())
     files = {
         **{f"systemd/system/{name}": text for name, text in UNITS.items()},

@@ -12,7 +12,6 @@ from tpulaunch.errors import LaunchError
 from tpulaunch.options import Options
 from tpulaunch.redact import Redactor
 from tpulaunch.supervise.console import Screen
-from tpulaunch.supervise.run import Run
 
 TARGETS = "TARGET is path.py, path.py:func, pkg.mod:func or -m pkg.mod. ARGS reach it unchanged."
 
@@ -47,25 +46,26 @@ def run(options: Options, operands: list[str]) -> int:
 
         return many_hosts.fan_out(options, *split_target(operands))
 
-    environ, group = dict(os.environ), pipeline.simulated_pod(options)
-    host, plan = pipeline.prepare(read_script(operands), options, environ, group)
-    hide = Redactor({**environ, **plan.environ}, plan.job.args)
-    if options.dry_run:
-        print(json.dumps(hide.data(plan.to_dict()), indent=2) if options.json else plan.describe())
-        return 0
-    if group:
-        from tpulaunch.cli import many_hosts
+    with pipeline.prepare(read_script(operands), options) as launch:
+        plan = launch.plan
+        hide = Redactor({**launch.environ, **plan.environ}, plan.job.args)
+        if options.dry_run:
+            print(
+                json.dumps(hide.data(plan.to_dict()), indent=2) if options.json else plan.describe()
+            )
+            return 0
+        if options.simulate and plan.job.pod:
+            from tpulaunch.cli import many_hosts
 
-        return many_hosts.rehearse(options, *split_target(operands))
+            return many_hosts.rehearse(options, *split_target(operands))
 
-    pipeline.refuse_if_doomed(host, plan)
-    job, peers = Run(plan, options, host.frameworks, environ), pipeline.peers(host, plan, options)
-    if not options.detach:
-        return job.execute(Screen.of_this_process(), peers=peers).status
-    if not job.record:
-        raise LaunchError(f"--detach needs a record. {job.unrecorded}")
-    warnings = [hide.text(str(notice)) for notice in plan.notices if notice.severity == "warning"]
-    return detach(job.record.id, options, warnings, lambda s: job.execute(s, peers=peers).status)
+        job = launch.open_run()
+        if not options.detach:
+            return job.execute(Screen.of_this_process()).status
+        if not job.record:
+            raise LaunchError(f"--detach needs a record. {job.unrecorded}")
+        warnings = [hide.text(str(each)) for each in plan.notices if each.severity == "warning"]
+        return detach(job.record.id, options, warnings, lambda screen: job.execute(screen).status)
 
 
 COMMANDS = {"run": Command(Options, run, "TARGET [ARGS...]", None, TARGETS)}

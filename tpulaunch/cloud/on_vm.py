@@ -27,7 +27,6 @@ from tpulaunch.pod.mirror import write_whole
 from tpulaunch.redact import Redactor
 from tpulaunch.supervise.console import Screen
 from tpulaunch.supervise.outcome import HOST_LOST, MEETING
-from tpulaunch.supervise.run import Run
 
 SPEC = Path("/etc/tpulaunch/job.json")
 TRY_AGAIN = 75  # systemd starts the unit again after this status.
@@ -110,14 +109,12 @@ def _supervise(spec: Spec) -> int:
         spec.report(f"waiting for {notice}", busy=True)
         while guest.pending_notice():
             time.sleep(5)
-    options, environ = build(Options, spec.options), dict(os.environ)
     found = script.read(spec.target, spec.args, Path.cwd(), spec.as_module, sys.path)
-    host, plan = pipeline.prepare(found, options, environ)
-    pipeline.refuse_if_doomed(host, plan)
-    run = Run(plan, options, host.frameworks, environ, secret_names=spec.secrets)
-    guest.watch(lambda: run.stop.request(signal.SIGTERM))
-    spec.report("running", busy=True)
-    outcome = run.execute(Screen.of_this_process(), peers=pipeline.peers(host, plan, options))
+    with pipeline.prepare(found, build(Options, spec.options)) as launch:
+        run = launch.open_run(secret_names=spec.secrets)
+        guest.watch(lambda: run.stop.request(signal.SIGTERM))
+        spec.report("running", busy=True)
+        outcome = run.execute(Screen.of_this_process())
 
     if outcome.state == "interrupted" or outcome.status in (HOST_LOST, 128 + signal.SIGTERM):
         spec.report(f"interrupted by {guest.notice}" if guest.notice else "interrupted")

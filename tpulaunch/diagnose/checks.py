@@ -37,7 +37,7 @@ _RULE_OF_VARIABLE = (
 
 def choice_for(script: Script | None, host: Host, environ: Mapping[str, str]) -> Choice:
     if script:
-        return engine.choose(script, Environment(environ, {}), "auto")
+        return engine.choose(script, Environment(environ, {}), host)
     only_jax = "jax" in host.frameworks and "torch_xla" not in host.frameworks
     return Choice.named("jax" if only_jax else "xmp", "")
 
@@ -119,15 +119,19 @@ def certain_to_fail(host: Host, plan: Plan) -> list[Finding]:
     job = plan.job
     if job.device != "tpu":
         return []
-    findings = list(machine.access(plan.device_files))
-    for package in ("torch_xla", "accelerate")[: {"xmp": 1, "accelerate": 2}.get(job.engine, 0)]:
+    files = [host.bus.functions[chip].device_file or "" for chip in plan.chip_ids]
+    findings = list(machine.access(files))
+    needed = ["torch_xla"] * (job.replicates and job.on_xla) + ["accelerate"] * (
+        job.engine == "accelerate"
+    )
+    for package in needed:
         own_path = "PYTHONPATH" in {change.name for change in plan.changes}
         if not own_path and not importlib.util.find_spec(package):
             line = versions.install_line(package, host)
             findings.append(finding("missing-module", f"{package} is not installed", fix=line))
-    if job.replicates or job.engine == "spmd":
+    if job.on_xla and job.engine != "python":
         findings += versions.torch_pair(host)
-    if job.engine != "python":
+    if job.engine == "jax" or (job.on_xla and job.engine != "python"):
         framework = "jax" if job.engine == "jax" else "torch_xla"
         findings += versions.libtpu_and_chip(host, framework, plan.environ)
     return [each for each in findings if each.severity == "error"]

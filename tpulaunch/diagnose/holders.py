@@ -25,8 +25,12 @@ class Holder:
     command: str
     holds: tuple[str, ...]
 
+    @property
+    def name(self) -> str:
+        return f"pid {self.pid} ({self.user}: {self.command})"
+
     def __str__(self) -> str:
-        return f"pid {self.pid} ({self.user}: {self.command}) holds {', '.join(self.holds)}"
+        return f"{self.name} holds {', '.join(self.holds)}"
 
 
 def _open_files() -> Iterator[tuple[int, str, str]]:
@@ -47,6 +51,7 @@ def _describe(held: dict[int, set[str]]) -> list[Holder]:
                 (each.pw_name for each in pwd.getpwall() if each.pw_uid == owner), str(owner)
             )
             words = read_value(Path(f"/proc/{pid}/cmdline")).strip("\0").split("\0")
+            words[0] = os.path.basename(words[0])
             command = " ".join(" ".join(redact_args(words)).split())[:120]
             if "tpulaunch.worker.main" in words:
                 command = "a tpulaunch job; see `tpulaunch ps`"

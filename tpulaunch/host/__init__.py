@@ -33,6 +33,7 @@ def observe(
     return Host(
         platform=platform,
         bus=bus,
+        gpus=len(list(root.glob("dev/nvidia[0-9]*"))),
         slice=tpu_slice,
         metadata=answer,
         remote_node=remote_node,
@@ -43,6 +44,7 @@ def observe(
             "platform": platform_source,
             "generation": on_bus,
             "chips": on_bus,
+            "gpus": "device files",
             "devices": "PCI bus and device files" if bus.functions else on_bus,
             **slice_sources,
             "runtime": runtime_source,

@@ -22,6 +22,7 @@ class Host:
 
     platform: str
     bus: Bus
+    gpus: int
     slice: Slice
     metadata: Metadata | None
     remote_node: str | None
@@ -73,6 +74,7 @@ class Host:
             "hostnames": list(self.slice.hostnames),
             "slice_id": self.slice.index,
             "tpu_node": self.remote_node,
+            "gpus": self.gpus,
             "sources": dict(self.sources),
         }
 
@@ -87,6 +89,8 @@ class Host:
         ]
         if self.remote_node:
             rows.insert(1, ("TPU Node", self.remote_node, "variables"))
+        if self.gpus:
+            rows.insert(1, ("GPUs", str(self.gpus), self.sources["gpus"]))
         return rows
 
     def _repr_html_(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import dataclasses
 import functools
 import os
@@ -25,7 +26,7 @@ from tpulaunch.worker.preload import held_device_file, started_runtime
 
 # Someone is waiting at the stop button.
 DEFAULT_GRACE = 5
-_COMMAND_LINE_ONLY = ("detach", "json", "hosts", "all_hosts", "tpu")
+_COMMAND_LINE_ONLY = ("debug", "detach", "json", "hosts", "all_hosts", "tpu")
 
 
 def launch(
@@ -95,27 +96,27 @@ def send(
     for name in _COMMAND_LINE_ONLY:
         if getattr(options, name):
             raise LaunchError(f"{flag(name)} needs a script file: `!tpulaunch run train.py`.")
-    if pipeline.simulated_pod(options):
-        raise LaunchError(
-            f"Rehearsing the hosts of a {options.simulate} needs a script file. "
-            "Add --this-host-only, or choose a slice of one host."
-        )
-    environ = dict(os.environ)
-    # The file has no name, so it is gone with the job even if this process is killed.
-    with tempfile.TemporaryFile() as file:
+    with contextlib.ExitStack() as held:
+        # The file has no name, so it is gone with the job even if this process is killed.
+        file = held.enter_context(tempfile.TemporaryFile())
         packer = packing.pack(file, parcel, namespace, named)
         script = evidence.as_script(label, body, named, packer, args, pipeline.working_folder())
-        host, plan = pipeline.prepare(script, options, environ)
+        prepared = held.enter_context(pipeline.prepare(script, options))
+        plan = prepared.plan
+        if options.simulate and plan.job.pod:
+            raise LaunchError(
+                f"Rehearsing the hosts of a {options.simulate} needs a script file. "
+                "Add --this-host-only, or choose a slice of one host."
+            )
         if options.dry_run:
             print(plan.describe())
             return Sent([], [])
         if plan.job.device == "tpu":
             _check_chips_are_free()
-        pipeline.refuse_if_doomed(host, plan)
         plan = dataclasses.replace(plan, job=dataclasses.replace(plan.job, parcel=file.fileno()))
-        run = Run(plan, options, host.frameworks, environ, prints_report=False)
+        run = dataclasses.replace(prepared, plan=plan).open_run(prints_report=False)
         with callers_screen() as screen:
-            outcome = run.execute(screen, peers=pipeline.peers(host, plan, options))
+            outcome = run.execute(screen)
 
     try:
         _raise_unless_succeeded(outcome, run)

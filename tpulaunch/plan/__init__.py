@@ -27,9 +27,10 @@ def make_plan(
     environ: Mapping[str, str],
     cache_root: Path | None = None,
     group: Pod | None = None,
+    taken: Mapping[int, str] | None = None,
 ) -> Plan:
     env = Environment(environ, options.env)
-    choice = engine.choose(script, env, options.engine)
+    choice = engine.choose(script, env, host, options.engine)
     if options.accelerate_config and choice.engine != "accelerate":
         raise LaunchError(
             f"--accelerate-config would be ignored: the engine is {choice.engine}, because "
@@ -44,12 +45,12 @@ def make_plan(
     if choice.engine == "spmd" and not script.usage.find(engine.ENABLES_SPMD):
         env.set("XLA_USE_SPMD", "1", "the script does not turn SPMD on itself")
 
-    placement = place(env, host, choice, options, group)
+    placement = place(env, host, choice, options, group, taken)
     notices = [*placement.notices, *advice.review(script, choice, placement)]
     if choice.replicates and placement.device == "tpu":
         notices += lifting.late_writes(env, script.preamble)
 
-    meant_for_xla = choice.torch_xla and placement.device != "cpu"
+    meant_for_xla = choice.torch_xla and placement.device in ("tpu", "simulated")
     problems = arguments.problems(script, host.frameworks) if meant_for_xla else []
     notices += [arguments.describe(each, script.args, options.fix_args) for each in problems]
     fixes = problems if options.fix_args else []
@@ -65,6 +66,8 @@ def make_plan(
         target=script.target,
         args=arguments.rewrite(script.args, fixes),
         device=placement.device,
+        on_xla=placement.on_xla,
+        debug=options.debug,
         runtime=placement.runtime,
         pod=placement.pod,
         spawns_itself=choice.spawns_itself,
@@ -72,15 +75,22 @@ def make_plan(
         threads=placement.threads,
         process_env=[chips | caches for chips, caches in per_process],
         imports=_imports(script, choice, placement),
-        preload=placement.processes > 1 and not options.no_preload,
+        # TorchTPU loads with torch, and is not known to survive a fork.
+        preload=placement.processes > 1 and not (options.no_preload or choice.torch_tpu),
         accelerate_config=options.accelerate_config,
         broadcast_weights=choice.engine == "accelerate" and placement.threads > 1,
+        compare_weights=choice.engine == "accelerate" and _hides_unequal_weights(options),
         unfuse_optimizer=any(problem.unfuse for problem in fixes),
         overruled_writes=lifting.overruled(env, script.preamble),
         script_removes=lifting.removed(script.preamble),
     )
-    changes, files = env.changes(), placement.device_files
-    return Plan(job, choice.reason, placement.machine, env.values, changes, notices, files)
+    changes, ids = env.changes(), placement.chip_ids
+    return Plan(job, choice.reason, placement.machine, env.values, changes, notices, ids)
+
+
+def _hides_unequal_weights(options: Options) -> bool:
+    """A rehearsal's DDP broadcasts them. On a TPU only tpulaunch does, and only for threads."""
+    return bool(options.simulate and options.simulate.generation.threads_per_process == 1)
 
 
 def _imports(script: Script, choice: Choice, placement: Placement) -> list[str]:
@@ -88,7 +98,7 @@ def _imports(script: Script, choice: Choice, placement: Placement) -> list[str]:
     imports = list(script.preamble.imports)
     if choice.engine == "accelerate" and placement.device != "tpu":
         imports = [name for name in imports if not name.startswith("torch_xla")]
-    elif choice.replicates:
+    elif choice.replicates and placement.on_xla:
         imports.append("torch_xla.distributed.xla_multiprocessing")
     return list(dict.fromkeys(imports))
 
@@ -98,11 +108,13 @@ def plan_repairs(
 ) -> tuple[list[Change], list[Notice]]:
     """The repairs alone, for people who start `options.engine` themselves."""
     env = Environment(environ, options.env)
-    choice = Choice.named("xmp" if options.engine == "auto" else options.engine, "")
+    choice = Choice.named(
+        "xmp" if options.engine == "auto" else options.engine, "", host.frameworks
+    )
     if choice.engine == "spmd":
         env.set("XLA_USE_SPMD", "1", "the engine is spmd")
     placement = place(env, host, choice, options)
-    if any("TPU_VISIBLE_CHIPS" in each for each in placement.process_env):
+    if choice.torch_xla and any("TPU_VISIBLE_CHIPS" in each for each in placement.process_env):
         raise LaunchError(
             "xmp.spawn cannot give each process its own chip out of TPU_VISIBLE_CHIPS or "
             "TPU_VISIBLE_DEVICES. Start the script with `tpulaunch run`, or unset the variable."

@@ -23,15 +23,17 @@ def review(script: Script, choice: Choice, placement: Placement) -> list[Notice]
             )
         )
     if choice.engine == "python" and not (choice.spawns_itself or choice.jax):
+        other = "torchrun" if choice.torch_tpu or placement.device == "gpu" else "xmp"
         notices.append(
             Notice.note(
                 "running it once, because copies could overwrite each other's files. "
-                "--engine xmp runs one on each device."
+                f"--engine {other} runs one on each device."
             )
         )
+    meant_for_xla = choice.torch_xla and placement.device != "gpu"
     if choice.replicates and placement.threads > 1:
         notices += _about_threads(script, choice)
-    elif choice.replicates and placement.processes > 1 and not script.sent:
+    elif choice.replicates and placement.processes > 1 and meant_for_xla and not script.sent:
         notices += _about_seeds(script)
     return notices
 

@@ -33,12 +33,14 @@ def configure(
     stores = placement.device == "tpu" and release(host.frameworks.get("torch_xla")) >= (2, 2)
     if not choice.torch_xla or not stores or _TORCH_XLA in env:
         return []
-    folder = root / _key(host, "torch_xla")
+    folder = root / _key(host, "torch_xla")  # Jobs that share a host write to different parts.
     if not choice.process_per_chip:
-        env.set(_TORCH_XLA, str(folder / "host"), _REASON)
+        env.set(
+            _TORCH_XLA, str(folder / f"from-chip-{min(placement.chip_ids, default=0)}"), _REASON
+        )
         return []
     env.set(_TORCH_XLA, str(folder), f"{_REASON}; each process gets a folder inside")
-    return [{_TORCH_XLA: str(folder / f"process-{n}")} for n in range(placement.processes)]
+    return [{_TORCH_XLA: str(folder / f"process-{chip}")} for chip in placement.chip_ids]
 
 
 def _key(host: Host, *packages: str) -> str:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tpulaunch.errors import LaunchError
 from tpulaunch.hardware import CHIP_BOUNDS, SINGLE, parse_bounds
 from tpulaunch.host import Host
 from tpulaunch.host.platforms import promise_of_tpu
+from tpulaunch.options import Options
 from tpulaunch.plan.environment import Environment
-from tpulaunch.ranges import count, name_all, parse_ranges
+from tpulaunch.ranges import count, format_ranges, name_all, parse_ranges
 
 VISIBLE = ("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES")
+NO_TPU = "no TPU found"
 _ATTACH_ONE = {
     "kaggle": "Choose a TPU under Settings > Accelerator and restart the notebook",
     "colab": "Choose a TPU under Runtime > Change runtime type",
@@ -27,6 +30,7 @@ class Share:
     partial: bool = False
     alone: bool = False  # This host belongs to a larger slice, which the job leaves out.
     reason: str = ""
+    chosen: bool = False  # By an option, and not by inherited variables.
 
 
 def why_no_tpu(host: Host, env: Environment, uses_jax: bool, require_tpu: bool) -> str | None:
@@ -56,10 +60,65 @@ def why_no_tpu(host: Host, env: Environment, uses_jax: bool, require_tpu: bool) 
             f"{promise} says that this machine has a TPU, but no chip is attached. {attach}. "
             + way_out
         )
-    return "no TPU found"
+    return NO_TPU
 
 
-def inherited_share(host: Host, env: Environment, this_host_only: bool) -> Share:
+def share_of(host: Host, env: Environment, options: Options, taken: Mapping[int, str]) -> Share:
+    """`taken` says who holds each chip that is not free."""
+    inherited = _inherited_share(host, env, options.this_host_only)
+    if not (wanted := options.chips_wanted):
+        return inherited
+    ids, total = inherited.ids, len(host.bus.functions)
+    reason = "--debug" if options.debug else "--chip-ids" if options.chip_ids else "--chips"
+    if host.bus.generation and host.bus.generation.functions_per_chip > 1:
+        if wanted != host.chips or inherited.partial:
+            raise LaunchError(
+                f"{reason}: nothing settles how part of a {host.generation} host is named. Use all "
+                f"{host.chips} chips, or set TPU_VISIBLE_CHIPS yourself."
+            )
+    else:
+        ids = pick(meshes(ids), options, taken, "chip")
+    in_pod = host.hosts > 1 or host.slices > 1
+    return Share(ids, partial=len(ids) < total, alone=in_pod, reason=reason, chosen=True)
+
+
+def meshes(ids: Sequence[int]) -> list[tuple[int, ...]]:
+    """The sets of these chips that are wired to each other: aligned blocks of 1, 2, 4 or 8."""
+    blocks = (
+        tuple(range(first, first + size))
+        for size in CHIP_BOUNDS
+        for first in range(0, max(ids) + 1, size)
+    )
+    return [block for block in blocks if {*block} <= {*ids}]
+
+
+def pick(
+    valid: Sequence[tuple[int, ...]], options: Options, taken: Mapping[int, str], noun: str
+) -> tuple[int, ...]:
+    if options.chip_ids:
+        fitting = [ids for ids in valid if {*ids} == {*options.chip_ids}]
+        if not fitting:
+            raise LaunchError(
+                f"{name_all(noun, options.chip_ids)} cannot be used as one here. "
+                f"--chip-ids takes one of: {', '.join(map(format_ranges, valid))}."
+            )
+    elif not (fitting := [ids for ids in valid if len(ids) == options.chips_wanted]):
+        sizes = ", ".join(map(str, sorted({len(ids) for ids in valid})))
+        raise LaunchError(f"Here --chips takes one of: {sizes}.")
+    if free := next((ids for ids in fitting if not taken.keys() & ids), None):
+        return free
+    raise none_free({n: taken[n] for ids in fitting for n in ids if n in taken}, noun)
+
+
+def none_free(taken: Mapping[int, str], noun: str) -> LaunchError:
+    held: dict[str, list[int]] = {}
+    for number, holder in sorted(taken.items()):
+        held.setdefault(holder, []).append(number)
+    lines = "".join(f"\n  {name_all(noun, ids)}: {holder}" for holder, ids in held.items())
+    return LaunchError(f"The {noun}s that this job needs are in use. Wait, or end one of:{lines}")
+
+
+def _inherited_share(host: Host, env: Environment, this_host_only: bool) -> Share:
     """The chips that the variables leave to this job. It is never more than they name."""
     functions, in_pod = host.bus.functions, host.hosts > 1 or host.slices > 1
     usable = tuple(index for index, function in enumerate(functions) if function.device_file)

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, replace
 
+from tpulaunch.errors import LaunchError
+from tpulaunch.host import Host
 from tpulaunch.host.variables import is_true
+from tpulaunch.job import REPLICATING
 from tpulaunch.plan.environment import Environment
 from tpulaunch.script import Script
 
@@ -26,6 +30,9 @@ DATA_PARALLEL = (
     r"|collective_\w+|broadcast_master_param|MpDeviceLoader|ParallelLoader|xla_backend"
     r"|XlaFullyShardedDataParallel|ZeroRedundancyOptimizer)|def _mp_fn|'xla://'"
 )
+PROCESS_GROUP = r"torch\.distributed\.(.+\.)?init_(process_group|device_mesh)"
+TORCH_SPAWNS = r"(torch\.)?multiprocessing\.(.+\.)?(spawn|start_processes)"
+TORCH_TPU = r"torch(_|\.)tpu(\..+)?|'(.*:)?tpu_dist'"
 TORCH_XLA = r"torch_xla(\..+)?"
 JAX = r"(jax|flax|optax|equinox|haiku|torchax|numpyro)(\..+)?"
 TENSORFLOW = r"(tensorflow|keras|tf_keras|keras_hub|keras_nlp)(\..+)?"
@@ -40,32 +47,44 @@ class Choice:
     torch_xla: bool = False  # Whether the job reaches the chips through torch_xla.
     spawns_itself: bool = False
     jax: bool = False
+    torch_tpu: bool = False
 
     @property
     def replicates(self) -> bool:
-        return self.engine in ("xmp", "accelerate")
+        return self.engine in REPLICATING
 
     @property
     def process_per_chip(self) -> bool:
         return self.replicates or self.spawns_itself
 
     @classmethod
-    def named(cls, engine: str, reason: str) -> Choice:
+    def named(cls, engine: str, reason: str, frameworks: Container[str] = ()) -> Choice:
+        if engine == "torchrun":  # With no script to read, what is installed decides.
+            torch_tpu = "torch_tpu" in frameworks
+            return cls(engine, reason, torch_xla=not torch_tpu, torch_tpu=torch_tpu)
         torch_xla = engine in ("xmp", "accelerate", "spmd")
         return cls(engine, reason, torch_xla=torch_xla, jax=engine == "jax")
 
 
-def choose(script: Script, env: Environment, requested: str) -> Choice:
-    natural = _from_evidence(script, env)
-    if requested == "auto":
-        return natural
-    reason = "chosen with --engine"
-    if requested != "python":
-        return Choice.named(requested, reason)
-    return Choice("python", reason, natural.torch_xla, natural.spawns_itself, natural.jax)
+def choose(script: Script, env: Environment, host: Host, requested: str = "auto") -> Choice:
+    choice, reason = _from_evidence(script, env, host), "chosen with --engine"
+    if requested == "python":
+        choice = replace(choice, engine=requested, reason=reason)
+    elif requested == "torchrun":
+        choice = Choice(requested, reason, choice.torch_xla, torch_tpu=choice.torch_tpu)
+    elif requested != "auto":
+        choice = Choice.named(requested, reason)
+
+    has_threads = host.bus.generation and host.bus.generation.threads_per_process > 1
+    if choice.engine == "torchrun" and choice.torch_xla and has_threads:
+        obstacle = f"torchrun cannot run the two threads of a {host.generation} chip"
+        if requested == "torchrun":
+            raise LaunchError(f"{obstacle}. Use --engine xmp, where xla:// works too.")
+        return Choice.named("xmp", f"{choice.reason}, and {obstacle}")
+    return choice
 
 
-def _from_evidence(script: Script, env: Environment) -> Choice:
+def _from_evidence(script: Script, env: Environment, host: Host) -> Choice:
     find = script.usage.find
     if use := find(SPAWNS, reached_only=not script.idle_functions):
         reason = f"it spawns for itself: {use}"
@@ -74,6 +93,8 @@ def _from_evidence(script: Script, env: Environment) -> Choice:
         return Choice.named("spmd", evidence)
     if use := find(ACCELERATE):
         return Choice.named("accelerate", f"it uses {use}")
+    if choice := _plain_torch(script, host):
+        return choice
     if use := find(DATA_PARALLEL):
         verb = "has" if use.name.startswith("def ") else "uses"
         return Choice.named("xmp", f"it {verb} {use}")
@@ -87,6 +108,20 @@ def _from_evidence(script: Script, env: Environment) -> Choice:
             "python", f"it uses {use}, which drives every chip from one process", jax=True
         )
     return Choice("python", "it uses no TPU framework")
+
+
+def _plain_torch(script: Script, host: Host) -> Choice | None:
+    """A process group, or TorchTPU, which loads itself and may show only as a device's name."""
+    find = script.usage.find
+    xla, tpu = find(f"{TORCH_XLA}|'xla://'"), find(TORCH_TPU)
+    if "torch_tpu" in host.frameworks and find(r"torch\..+"):
+        tpu = tpu or find(r"'tpu(:\d)?'")
+    if tpu and xla:  # It can use either.
+        tpu, xla = (tpu, None) if "torch_tpu" in host.frameworks else (None, xla)
+    group, spawns = find(PROCESS_GROUP, reached_only=True), find(TORCH_SPAWNS, reached_only=True)
+    if group and not spawns and not find("def _mp_fn"):
+        return Choice("torchrun", f"it uses {group}", bool(xla), torch_tpu=bool(tpu))
+    return Choice("python", f"it uses {tpu}", torch_tpu=True) if tpu else None
 
 
 def _spmd_evidence(script: Script, env: Environment) -> str | None:

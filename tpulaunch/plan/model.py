@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -64,7 +64,7 @@ class Plan:
     environ: Mapping[str, str]
     changes: list[Change]
     notices: list[Notice]
-    device_files: list[str]  # Of the chips that the job will open.
+    chip_ids: Sequence[int]  # Of the chips that the job will open, or the GPUs that it chose.
 
     @property
     def layout(self) -> str:
@@ -113,6 +113,7 @@ class Plan:
             "device": job.device,
             "machine": self.machine,
             "hosts": job.pod.size if job.pod else 1,
+            "chip_ids": list(self.chip_ids),
             "ranks": job.ranks,
             "processes": job.processes,
             "threads": job.threads,

@@ -27,6 +27,8 @@ def select(host: Host, choice: Choice, requested: str, on_tpu: bool) -> str:
             f"The TPU at {host.remote_node} is a TPU Node, which only the XRT of torch_xla 2.0 and "
             "older can reach. Move to a TPU VM; or, if that address is a leftover, unset it."
         )
+    if runtime == "xrt" and choice.engine == "torchrun":
+        raise LaunchError("torchrun needs PJRT. Pass --runtime pjrt, or --engine xmp.")
     if on_tpu and runtime == "xrt" and host.hosts > 1:
         raise LaunchError(
             "XRT on several hosts needs torch_xla's own xla_dist. "

@@ -19,6 +19,7 @@ from tpulaunch.ranges import count
 
 BASE_PORT = 8476
 _MEGASCALE_PORT = 8080
+_STORE_PORT = 12355
 
 # torch_xla derives these for each process, but only where they are not already set.
 _PER_PROCESS = (
@@ -187,13 +188,18 @@ def _use_some_chips(
     ports = [BASE_PORT + chip for chip in (share.ids if choice.process_per_chip else share.ids[:1])]
     addresses = ",".join(f"localhost:{port}" for port in ports)
     if not choice.process_per_chip:
-        _fit_part_of_host(env, size, grid, addresses, reason)
+        if share.chosen or not _fits_part_of_host(env, size):
+            _fit_part_of_host(env, grid, addresses, reason)
         return []
 
     env.set("TPU_PROCESS_BOUNDS", grid, reason)
     env.set("TPU_CHIPS_PER_PROCESS_BOUNDS", format_bounds(SINGLE), "one chip for each process")
     env.set("TPU_PROCESS_ADDRESSES", addresses, reason)
     env.unset("CLOUD_TPU_TASK_ID", "it describes one process, and torch_xla must set it for each")
+    if choice.engine != "torchrun":
+        env.setdefault(
+            "MASTER_PORT", str(_STORE_PORT + share.ids[0]), "for xla://, beside other jobs"
+        )
     if size == 1:
         env.set("TPU_PROCESS_PORT", str(ports[0]), reason)
         return []
@@ -205,13 +211,15 @@ def _use_some_chips(
     ]
 
 
-def _fit_part_of_host(env: Environment, size: int, grid: str, address: str, reason: str) -> None:
-    """One process on some chips. Settings that already agree, such as Ray's, are kept."""
+def _fits_part_of_host(env: Environment, size: int) -> bool:
+    """Whether the variables already suit one process on some chips, as Ray's do."""
     chip_bounds = env.get("TPU_CHIPS_PER_PROCESS_BOUNDS") or env.get("TPU_CHIPS_PER_HOST_BOUNDS")
     process_bounds = env.get("TPU_PROCESS_BOUNDS") or env.get("TPU_HOST_BOUNDS")
     addresses = env.get("TPU_PROCESS_ADDRESSES") or ""
-    if _size(chip_bounds) == size and _size(process_bounds) == 1 and "," not in addresses:
-        return
+    return _size(chip_bounds) == size and _size(process_bounds) == 1 and "," not in addresses
+
+
+def _fit_part_of_host(env: Environment, grid: str, address: str, reason: str) -> None:
     env.set("TPU_CHIPS_PER_PROCESS_BOUNDS", grid, reason)
     env.set("TPU_PROCESS_BOUNDS", format_bounds(SINGLE), "the job has 1 process")
     env.set("TPU_PROCESS_ADDRESSES", address, "a port of its own, beside jobs on other chips")

@@ -17,11 +17,9 @@ from tpulaunch.host.guest import Guest
 from tpulaunch.job import Pod
 from tpulaunch.options import Options
 from tpulaunch.pod import frames
-from tpulaunch.pod.member import peers_of
 from tpulaunch.pod.spool import Spool
 from tpulaunch.supervise.console import Screen
 from tpulaunch.supervise.outcome import REFUSED
-from tpulaunch.supervise.run import Run
 
 
 def main() -> None:
@@ -30,7 +28,10 @@ def main() -> None:
     threading.Thread(target=_obey, args=(spool, spec["tied"]), daemon=True).start()
     guest = Guest(os.environ) if spec["on_cloud"] else None
     try:
-        ending = _run(spec, spool, guest)
+        folder, group = pipeline.working_folder(), Pod(**spec["pod"])
+        found = script.read(spec["target"], spec["args"], folder, spec["as_module"], sys.path)
+        with pipeline.prepare(found, build(Options, spec["options"]), group) as launch:
+            ending = _run(launch, group, spec["token"], spool, guest)
     except LaunchError as error:
         ending = {"state": "refused", "status": REFUSED, "report": str(error)}
     if guest:
@@ -39,36 +40,31 @@ def main() -> None:
     os._exit(0)
 
 
-def _run(spec: dict[str, Any], spool: Spool, guest: Guest | None) -> dict[str, Any]:
-    options, environ, group = build(Options, spec["options"]), dict(os.environ), Pod(**spec["pod"])
-    found = script.read(
-        spec["target"], spec["args"], pipeline.working_folder(), spec["as_module"], sys.path
-    )
-    host, plan = pipeline.prepare(found, options, environ, group)
-    pipeline.refuse_if_doomed(host, plan)
-    run = Run(plan, options, host.frameworks, environ, prints_report=False)
+def _run(
+    launch: pipeline.Launch, group: Pod, token: str, spool: Spool, guest: Guest | None
+) -> dict[str, Any]:
+    run = launch.open_run(prints_report=False, token=token)
     if run.record:
         (spool.folder / "record").write_text(run.record.id)
 
     def sink(stream: str, data: bytes) -> None:
         spool.append(stream, run.redact_bytes(data))
 
-    pod = plan.job.pod or group
+    pod = launch.plan.job.pod or group
     screen = Screen(
         functools.partial(sink, "stdout"),
         functools.partial(sink, "stderr"),
         interactive=False,
         speaks=pod.index == 0,
     )
-    peers = peers_of(plan.job, options, host.frameworks, spec["token"])
     if guest:
         guest.publish("running")
         guest.watch(lambda: run.stop.request(signal.SIGTERM))
-    outcome = run.execute(screen, peers=peers)
+    outcome = run.execute(screen)
     return {
         **run.redact_data(outcome.to_dict()),
         "report": run.report(outcome) if outcome.failures else "",
-        "agreed": bool(plan.job.pod and options.join_timeout),
+        "agreed": bool(launch.plan.job.pod and launch.options.join_timeout),
         "leads": pod.index == 0,
     }
 

@@ -63,7 +63,7 @@ class Attempt:
         self._terminate_at = math.inf
         self._kill_at = math.inf  # Finite once the job has been told to stop.
         self._interrupted = False
-        self._mentioned_silence = False
+        self._mentioned_silence = job.debug  # A debugger is silent as it waits.
         self._driver_gave_up = False
         self._importing = ""
 
@@ -113,13 +113,14 @@ class Attempt:
             "process": self._roster.on_process,
             "rank": self._roster.on_rank,
             "importing": self._on_importing,
-            "notice": lambda message: self._console.say(f"note: {message['text']}"),
+            "notice": lambda message: self._console.say(message["text"]),
             "result": lambda message: self._results.update({message["rank"]: message["fds"][0]}),
             "failed": self._on_failure,
             "exited": self._on_exit,
             "abandoned": self._on_abandoned,
             "nursery-exited": lambda message: self._on_launcher_death(message["code"]),
             "stop": self._on_stop,
+            "ctrl-c": self._on_ctrl_c,
             "peer-trouble": self._on_peer_trouble,
         }
 
@@ -181,6 +182,10 @@ class Attempt:
         hint = "; Ctrl-C again ends it now" if message["signal"] == signal.SIGINT else ""
         name = signal_name(message["signal"])
         self._console.mention(f"{name}: the job has {grace:g} s to stop{hint}")
+
+    def _on_ctrl_c(self, _: Message) -> None:
+        for process in self._roster.working():
+            process.send(signal.SIGINT)
 
     def _on_peer_trouble(self, message: Message) -> None:
         kind = message["kind"]

@@ -39,10 +39,11 @@ class Run:
         options: Options,
         frameworks: Mapping[str, str],
         environ: Mapping[str, str],
+        peers: Peers | None = None,
         prints_report: bool = True,  # Of the last failure. Else the door shows it in its own way.
         secret_names: Container[str] = (),
     ) -> None:
-        self._prints_report = prints_report
+        self._peers, self._prints_report = peers or Peers(), prints_report
         self._plan, self._options, self._environ = plan, options, environ
         self._redactor = Redactor({**environ, **plan.environ}, plan.job.args, secret_names)
         self._writer: records.RecordWriter | None = None
@@ -67,16 +68,13 @@ class Run:
                 f"Cannot keep a record in {runs}: {error.strerror}. "
                 "Set TPULAUNCH_HOME to a folder that can be written."
             )
-        self.stop = StopRequests(self.record.stop_was_asked if self.record else bool)
+        self.stop = StopRequests(self.record.stop_was_asked if self.record else bool, options.debug)
 
     @property
     def record(self) -> records.Record | None:
         return self._writer.record if self._writer else None
 
-    def execute(
-        self, screen: Screen, timing: Timing | None = None, peers: Peers | None = None
-    ) -> Outcome:
-        self._peers = peers or Peers()
+    def execute(self, screen: Screen, timing: Timing | None = None) -> Outcome:
         record, options = self.record, self._options
         timing = timing or Timing(grace=options.grace, hang_timeout=options.hang_timeout)
         stop = self.stop

@@ -13,7 +13,8 @@ from tpulaunch.worker.processes import STOP_SIGNALS
 
 
 class StopRequests:
-    def __init__(self, was_asked: Callable[[], bool] = bool) -> None:
+    def __init__(self, was_asked: Callable[[], bool] = bool, debugging: bool = False) -> None:
+        self._debugging = debugging
         self.inbox = Inbox()
         self.signal: int | None = None  # The first one.
         self.insisted = False
@@ -21,6 +22,9 @@ class StopRequests:
 
     def request(self, number: int) -> None:
         """Safe to call from a signal handler."""
+        if self._debugging and number == signal.SIGINT:  # It is for the debugger to answer.
+            self.inbox.put({"event": "ctrl-c"})
+            return
         # Only Ctrl-C cuts the grace short: init systems and shells send the others twice.
         insistent = self.signal is not None and number == signal.SIGINT
         self.signal, self.insisted = self.signal or number, self.insisted or insistent

@@ -60,7 +60,7 @@ def _drive(job: Job) -> int:
 
 def _engine_is_missing(job: Job) -> bool:
     """A script may use its TPU code only where that is installed, so a laptop runs it plainly."""
-    package = {"xmp": "torch_xla", "accelerate": "accelerate"}.get(job.engine)
+    package = {"xmp": "torch_xla", "accelerate": "accelerate", "torchrun": "torch"}.get(job.engine)
     return bool(job.device == "cpu" and package and not importlib.util.find_spec(package))
 
 

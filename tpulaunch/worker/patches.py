@@ -9,6 +9,7 @@ import threading
 from typing import Any
 
 from tpulaunch.job import Job
+from tpulaunch.worker import replicas
 from tpulaunch.worker.hooks import after_import
 
 
@@ -18,8 +19,14 @@ def install(job: Job) -> None:
     after_import("jax", _coordinate_jax)
     if job.pod and job.device == "tpu":
         after_import("torch_xla._internal.tpu", _keep_worker_id)
+    if job.rehearses_xla:
+        after_import("torch_xla.core.xla_model", _rehearse_collectives)
+    if job.debug:
+        after_import("torch_xla.core.xla_model", _never_replicate)
+    if job.compare_weights:
+        after_import("accelerate.accelerator", replicas.compare_when_prepared)
     if job.broadcast_weights:
-        after_import("accelerate.accelerator", _broadcast_prepared_models)
+        after_import("accelerate.accelerator", replicas.broadcast_when_prepared)
     if job.threads > 1:
         after_import("transformers.modeling_utils", _load_models_one_at_a_time)
     if job.unfuse_optimizer:
@@ -51,29 +58,16 @@ def _keep_worker_id(tpu: Any) -> None:
     }
 
 
-def _broadcast_prepared_models(module: Any) -> None:
-    """Two threads draw from one generator, so a seed does not give them the same weights."""
-    prepare_model = module.Accelerator.prepare_model
+def _rehearse_collectives(xm: Any) -> None:
+    from tpulaunch.worker.rehearsal import collectives
 
-    @functools.wraps(prepare_model)
-    def prepare_and_broadcast(accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        import torch_xla.core.xla_model as xm
+    collectives.install(xm)
 
-        # Only some ranks may evaluate, and a collective needs them all.
-        evaluating = kwargs.get("evaluation_mode") or any(args[1:2])
-        done = getattr(model, "_tpulaunch_broadcast", False)
-        prepared = prepare_model(accelerator, model, *args, **kwargs)
-        if evaluating or done:
-            return prepared
-        tensors = [*prepared.parameters(), *prepared.buffers()]
-        weights = [t for t in tensors if t.device.type == "xla" and t.is_floating_point()]
-        if weights:
-            xm.collective_broadcast(weights)
-            xm.mark_step()
-            model._tpulaunch_broadcast = True
-        return prepared
 
-    module.Accelerator.prepare_model = prepare_and_broadcast
+def _never_replicate(xm: Any) -> None:
+    """A v2 or v3 chip has a second core, which every collective would wait for."""
+    set_replication = xm.set_replication
+    xm.set_replication = lambda device, devices: set_replication(device, [])
 
 
 def _load_models_one_at_a_time(module: Any) -> None:

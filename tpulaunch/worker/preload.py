@@ -38,7 +38,7 @@ def import_ahead(imports: Sequence[str], channel: Channel) -> None:
         except BaseException as error:
             hazard = f"raises {type(error).__name__}"
         if hazard:
-            text = f"importing {name} {hazard}, so each rank starts as a fresh interpreter"
+            text = f"note: importing {name} {hazard}, so each rank starts as a fresh interpreter"
             channel.send("notice", text=text)
             os._exit(START_AFRESH)
     gc.freeze()

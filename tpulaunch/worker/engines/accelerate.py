@@ -9,20 +9,27 @@ from typing import Any
 
 from tpulaunch.job import Job
 from tpulaunch.worker import script, threads
-from tpulaunch.worker.engines import ranks, xmp
+from tpulaunch.worker.engines import ranks, torchrun, xmp
 
 
 def drive(job: Job) -> None:
     preloaded = "accelerate" in sys.modules
     from accelerate.commands import launch
 
-    flags = ["--num_processes", str(job.ranks), "--num_machines", "1"]
+    on_gpus = job.device == "gpu" and job.all_ranks > 1
+    flags = (
+        _gpu_flags(job) if on_gpus else ["--num_processes", str(job.ranks), "--num_machines", "1"]
+    )
     if job.accelerate_config:
         flags += ["--config_file", job.accelerate_config]
     elif not os.path.isfile(launch.default_config_file):
         flags += ["--mixed_precision", "no", "--dynamo_backend", "no"]  # Else it warns of each.
     flags += ["--main_training_function", main.__name__, "--module"]
 
+    if on_gpus:
+        torchrun.supervise(job)  # accelerate hands GPU jobs to it.
+        launch.launch_command(launch.launch_command_parser().parse_args([*flags, __name__]))
+        return
     if job.device != "tpu":
         arguments = launch.launch_command_parser().parse_args([*flags, __name__])
         _run_without_xla(job, launch, arguments)
@@ -33,6 +40,30 @@ def drive(job: Job) -> None:
         launch.PrepareForLaunch = lambda _: xmp.run_xrt_rank
         _fork_under_xrt()
     launch.launch_command(launch.launch_command_parser().parse_args(["--tpu", *flags, __name__]))
+
+
+def _gpu_flags(job: Job) -> list[str]:
+    address, port = ranks.meeting_point(job)
+    flags = {
+        "num_processes": job.all_ranks,
+        "num_machines": job.pod.size if job.pod else 1,
+        "machine_rank": job.pod.index if job.pod else 0,
+        "main_process_ip": address,
+        "main_process_port": port,
+        "gpu_ids": "all",
+    }
+    return [*(f"--{name}={value}" for name, value in flags.items()), *_parallelism(job)]
+
+
+def _parallelism(job: Job) -> list[str]:
+    """--multi_gpu would take the place of a config's FSDP or DeepSpeed."""
+    from accelerate.commands.config import default_config_file, load_config_from_file
+
+    if job.accelerate_config or os.path.isfile(default_config_file):
+        kind = load_config_from_file(job.accelerate_config).distributed_type
+        if kind in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
+            return []
+    return ["--multi_gpu"]
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Start a process for each rank, with the variables that torch.distributed reads."""
+"""Start a CPU process for each rank, with the variables that torch.distributed reads."""
 
 from __future__ import annotations
 
@@ -13,19 +13,25 @@ from tpulaunch.worker.context import current
 from tpulaunch.worker.rank import running_rank
 
 
+def meeting_point(job: Job) -> tuple[str, int]:
+    """Where rank 0's store is to listen. It also tells gloo which network to use."""
+    pod = job.pod
+    # By itself gloo takes whatever the host's own name resolves to.
+    own = network.own_address(pod) if pod else "127.0.0.1"
+    if interface := own and network.interface_of(own):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    return (pod.leader, pod.coordinator_port) if pod else ("127.0.0.1", network.free_port())
+
+
 def start(job: Job, body: Callable[[int], None]) -> None:
     if job.all_ranks > 1:
-        pod = job.pod
+        address, port = meeting_point(job)
         os.environ.update(
-            MASTER_ADDR=pod.leader if pod else "127.0.0.1",
-            MASTER_PORT=str(pod.coordinator_port if pod else network.free_port()),
+            MASTER_ADDR=address,
+            MASTER_PORT=str(port),
             WORLD_SIZE=str(job.all_ranks),
             LOCAL_WORLD_SIZE=str(job.processes),
         )
-        # By itself gloo takes whatever the host's own name resolves to.
-        address = network.own_address(pod) if pod else "127.0.0.1"
-        if interface := address and network.interface_of(address):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     pool.run_fresh([functools.partial(_run, body, index) for index in range(job.processes)])
 
 

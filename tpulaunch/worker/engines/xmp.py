@@ -17,6 +17,7 @@ from typing import Any
 from tpulaunch.job import Job
 from tpulaunch.worker import pool, preload, script, threads
 from tpulaunch.worker.context import current
+from tpulaunch.worker.engines import ranks
 from tpulaunch.worker.rank import attach_process, running_rank
 
 
@@ -54,7 +55,7 @@ def supervise(pjrt: Any) -> None:
         if nprocs == 1 and not job.replicates:
             return spawn(fn, nprocs, start_method, args)
         if nprocs not in (None, job.ranks, job.processes) and not job.replicates:
-            text = f"nprocs={nprocs} ignored: torch_xla runs on one device or on all of them"
+            text = f"note: nprocs={nprocs} ignored: torch_xla runs on one device or on all of them"
             current().channel.send("notice", text=text)
         return spawn(fn, None, start_method, args)
 
@@ -70,6 +71,10 @@ class _Processes(contextlib.nullcontext["_Processes"]):
         self._forks = cell_spawns or mp_context.get_start_method() == "fork"
 
     def map(self, function: Callable[[int], Any], indices: Iterable[int]) -> list[Any]:
+        job = current().job
+        if job.rehearses_xla:  # On CPU, torch_xla would start one process.
+            function = functools.partial(_rehearse, function, ranks.meeting_point(job))
+            indices = range(job.processes)
         tasks = [functools.partial(function, index) for index in indices]
         if not tasks:
             import torch_xla
@@ -82,6 +87,14 @@ class _Processes(contextlib.nullcontext["_Processes"]):
         return [result or {-1 - index: None} for index, result in enumerate(results)]
 
 
+def _rehearse(function: Callable[..., Any], meeting_point: tuple[str, int], index: int) -> Any:
+    from tpulaunch.worker.rehearsal import identity
+
+    job = current().job
+    identity.assume(job.first_rank + index, *meeting_point)
+    return function(index, local_world_size=job.processes)
+
+
 class _Threads(contextlib.nullcontext["_Threads"]):
     """Runs the first device on the main thread, where signals and Ctrl-C arrive."""
 
@@ -91,6 +104,7 @@ class _Threads(contextlib.nullcontext["_Threads"]):
     def map(self, function: Callable[[str], Any], devices: list[str]) -> list[Any]:
         from torch_xla import _XLAC
 
+        devices = devices[:1] if current().job.debug else devices
         results = dict.fromkeys(devices)
 
         def run(device: str) -> None:

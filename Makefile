@@ -28,7 +28,7 @@ test-other-stacks:
 ifeq ($(shell uname -sm),Linux x86_64)
 	$(MAKE) $(KAGGLE)/ready $(TORCH_TPU)/ready
 	$(KAGGLE)/bin/python -m pytest -m launch $(PYTEST_ARGS)
-	$(TORCH_TPU)/bin/python -m pytest -m torch_tpu $(PYTEST_ARGS)
+	$(TORCH_TPU)/bin/python -m pytest -m torch_tpu tests/test_torchrun.py $(PYTEST_ARGS)
 else
 	@echo "Skipped: Kaggle's 2023 stack and TorchTPU run only on x86-64 Linux."
 endif

@@ -4,8 +4,10 @@ import re
 
 import pytest
 
-from tpulaunch import pipeline, script
+from tpulaunch import script
+from tpulaunch.host import observe
 from tpulaunch.options import Options
+from tpulaunch.plan import make_plan
 from tpulaunch.redact import Redactor, is_secret_name, redact_args
 from tpulaunch.supervise import memory, storage
 from tpulaunch.supervise.attempt import Timing
@@ -120,7 +122,7 @@ def test_the_kernels_memory_kills_are_counted(tmp_path, cgroup, counter):
 def test_a_long_silence_is_mentioned_once(project):
     project.write("train.py", "import time\ntime.sleep(1.5)")
     found = script.read("train.py", [], project.folder)
-    _, plan = pipeline.prepare(found, Options(), project.env)
+    plan = make_plan(observe(project.env), found, Options(), project.env)
     shown = []
     Run(plan, Options(), {}, project.env).execute(Screen(shown.append), Timing(long_silence=0.2))
     assert b"".join(shown).count(b"no output for") == 1

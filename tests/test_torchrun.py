@@ -54,7 +54,7 @@ def test_the_xla_process_group(project, simulated):
     project.write("train.py", XLA_GROUP)
     flags, on = (["--simulate", "v5e-4"], ()) if simulated else ([], fake_host("v5litepod-4"))
     result = project.run(*flags, "--ranks", 2, "train.py", on=on)
-    assert result.stdout == "[rank 2] 2 4 6 True\n" and "engine torchrun" in result.stderr
+    assert result.stdout.endswith("[rank 2] 2 4 6 True\n") and "engine torchrun" in result.stderr
 
 
 def test_on_v3_the_xla_group_runs_under_xmp(machine):

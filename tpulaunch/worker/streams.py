@@ -7,6 +7,7 @@ import ctypes
 import io
 import os
 import sys
+from collections.abc import Iterator
 
 from tpulaunch.job import Job
 from tpulaunch.worker.processes import libc
@@ -50,6 +51,17 @@ def redirect_process(writers: list[int]) -> None:
     for standard, writer in zip((1, 2), writers, strict=True):
         os.dup2(writer, standard)
         os.close(writer)
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """For native code that chatters about tpulaunch's business, where the job's output goes."""
+    kept = [os.dup(1), os.dup(2)]
+    redirect_process([os.open(os.devnull, os.O_WRONLY) for _ in kept])
+    try:
+        yield
+    finally:
+        redirect_process(kept)
 
 
 def flush() -> None:

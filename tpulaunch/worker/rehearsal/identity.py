@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import os
 import re
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from torch_xla import _XLAC
 
 from tpulaunch import network
+from tpulaunch.worker import streams
 from tpulaunch.worker.context import current
 from tpulaunch.worker.rehearsal import collectives
 from tpulaunch.worker.rehearsal.wire import RehearsalError, Wire
@@ -26,7 +28,8 @@ def assume(rank: int, address: str, port: int) -> None:
     job = current().job
     size, has_agent = job.all_ranks, job.engine == "torchrun"  # Whose store is already there.
     patience = datetime.timedelta(minutes=30)
-    store = dist.TCPStore(address, port, None, rank == 0 and not has_agent, patience, False)
+    with streams.muted():
+        store = dist.TCPStore(address, port, None, rank == 0 and not has_agent, patience, False)
     collectives.join(Wire(dist.PrefixStore("tpulaunch", store), rank, size))
     if not has_agent:  # A script that opens xla:// makes a store of its own.
         if rank == 0:
@@ -54,13 +57,15 @@ def _refuse_the_rest() -> None:
     """XLA sees a single replica here, so any collective that reached it would be quietly wrong."""
     for name in filter(_NATIVE.fullmatch, dir(_XLAC)):
         setattr(_XLAC, name, _refusal(name.removeprefix("_xla_")))
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), streams.muted():
         warnings.simplefilter("ignore")  # Of replacing a kernel.
         for operator in torch._C._dispatch_get_registrations_for_dispatch_key("XLA"):
             namespace, _, name = operator.partition("::")
             if namespace.endswith("c10d_functional") and name != "wait_tensor":
                 _libraries.append(library := torch.library.Library(namespace, "IMPL"))
-                library.impl(name, _refusal(f"the functional collective {name}"), "XLA")
+                # It refuses to replace a Python kernel, and those are built on xla_model's.
+                with contextlib.suppress(RuntimeError):
+                    library.impl(name, _refusal(f"the functional collective {name}"), "XLA")
 
 
 def _refusal(name: str) -> Callable[..., NoReturn]:

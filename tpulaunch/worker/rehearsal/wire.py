@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from tpulaunch.ranges import name_all
+from tpulaunch.worker import streams
 
 _OPERATIONS = {
     "sum": "SUM",
@@ -46,7 +47,8 @@ class Group:
     def __init__(self, store: Any, members: tuple[int, ...], rank: int) -> None:
         self.members, self.position = members, members.index(rank)
         own_store = dist.PrefixStore(str(members), store)
-        self._gloo = dist.ProcessGroupGloo(own_store, self.position, len(members))
+        with streams.muted():
+            self._gloo = dist.ProcessGroupGloo(own_store, self.position, len(members))
 
     def agree_on(self, call: str) -> None:
         """On a TPU, ranks that differ here hang or get nonsense."""

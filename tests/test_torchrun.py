@@ -28,9 +28,11 @@ assert str(dist.get_rank()) not in sys.argv, "this rank fails"
 print(*seen)
 dist.barrier()
 """
-# Opening a fake chip aborts, and this lets every process get that far.
+# Opening a fake chip aborts. This lets every process get that far, one at a time, with no core.
 TORCH_TPU = """
-import os
+import fcntl, os, resource
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+fcntl.flock(turn := open("turn", "w"), fcntl.LOCK_EX)
 if child := os.fork():
     os.waitpid(child, 0)
     os._exit(0)

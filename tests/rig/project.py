@@ -15,7 +15,7 @@ import pytest
 REPO = Path(__file__).resolve().parents[2]
 EXAMPLES = REPO / "examples"
 TPULAUNCH = (sys.executable, "-m", "tpulaunch")
-PATIENCE = int(os.environ.get("P", 240))  # Only so that a broken test ends; nothing here is timed.
+PATIENCE = 240  # Only so that a broken test ends; nothing here is timed.
 
 
 def fake_host(host_type, platform="kaggle", compute=True, logs=None, same_network=False):

@@ -7,30 +7,45 @@ KAGGLE := $(VENVS)/kaggle2023
 TORCH_TPU := $(VENVS)/torch-tpu
 BARE := $(VENVS)/bare
 DEMO := $(VENVS)/demo
+PYTEST = python -m pytest $(PYTEST_ARGS)
 
-.PHONY: demo test lint test-current test-other-stacks bench docs core clean
+.PHONY: demo test first-lane second-lane lint bench docs core clean
+.PHONY: test-one-host test-many-hosts test-kaggle-2023 test-torch-tpu
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/tpulaunch run --simulate v5e-8 examples/train_jax.py
 
-test: lint test-current test-other-stacks
+# In two lanes, because the tests of many hosts mostly wait. Only the first starts libtpu on this
+# machine's own /tmp, where it takes a lock.
+test: lint $(BARE)
+	$(MAKE) --jobs 2 --keep-going first-lane second-lane
+
+first-lane:
+	$(MAKE) --jobs 1 --keep-going test-one-host test-torch-tpu
+
+second-lane:
+	$(MAKE) --jobs 1 --keep-going test-many-hosts test-kaggle-2023
 
 lint: $(CURRENT)/ready
 	$(CURRENT)/bin/ruff check .
 	$(CURRENT)/bin/ruff format --check .
 	$(CURRENT)/bin/mypy
 
-test-current: $(CURRENT)/ready $(BARE) core
-	$(CURRENT)/bin/python -m pytest -m "not torch_tpu" $(PYTEST_ARGS)
+test-one-host: $(CURRENT)/ready core
+	$(CURRENT)/bin/$(PYTEST) -m "not hosts and not torch_tpu"
 
-# torch_xla and TorchTPU have wheels for x86-64 Linux only.
-test-other-stacks:
+test-many-hosts: $(CURRENT)/ready $(BARE)
+	$(CURRENT)/bin/$(PYTEST) -m hosts
+
 ifeq ($(shell uname -sm),Linux x86_64)
-	$(MAKE) $(KAGGLE)/ready $(TORCH_TPU)/ready
-	$(KAGGLE)/bin/python -m pytest -m launch $(PYTEST_ARGS)
-	$(TORCH_TPU)/bin/python -m pytest -m torch_tpu tests/test_torchrun.py $(PYTEST_ARGS)
+test-kaggle-2023: $(KAGGLE)/ready
+	$(KAGGLE)/bin/$(PYTEST) -m launch
+
+test-torch-tpu: $(TORCH_TPU)/ready $(BARE)
+	$(TORCH_TPU)/bin/$(PYTEST) -m torch_tpu tests/test_torchrun.py
 else
-	@echo "Skipped: Kaggle's 2023 stack and TorchTPU run only on x86-64 Linux."
+test-kaggle-2023 test-torch-tpu:
+	@echo "Skipped $@: it has wheels only for x86-64 Linux."
 endif
 
 bench: $(CURRENT)/ready $(BARE)

@@ -11,7 +11,7 @@ from rig import needs
 from rig.project import wait_until
 from rig.tpu_api import OTHER_ZONE, OWN, ZONE, TpuApi
 
-pytestmark = [needs.test_hosts, needs.cloud_client]
+pytestmark = [pytest.mark.hosts, needs.test_hosts, needs.cloud_client]
 
 BOX = (ZONE, "box")
 CREATE = ["run", "--tpu", "box", "--create", "v5e-4", "--spot", "--grace", 2]

@@ -263,6 +263,8 @@ PROVOKED = [
     ("pjrt-device-unset", ["env", "PJRT_SELECT_DEFAULT_DEVICE=0", *PYTHON], XLA + "torch_xla.device()"),
     ("fused-optimizer", PYTHON, XLA + "p = torch.ones(1, device='xla', requires_grad=True)\n"
         "p.sum().backward(); torch.optim.AdamW([p], fused=True).step()"),
+    ("hub-kernels-on-xla", PYTHON, XLA + "import kernels\n"
+        "kernels.kernelize(torch.nn.Linear(2, 2), device='xla', mode=kernels.Mode.TRAINING)"),
     ("torch-compile-backend", PYTHON, XLA + "torch.compile(torch.nn.Linear(2, 2).to('xla'))"
         "(torch.ones(2, 2, device='xla'))"),
     ("gradient-checkpointing-on-xla", PYTHON, XLA + "from torch.utils.checkpoint import checkpoint\n"

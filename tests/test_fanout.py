@@ -13,7 +13,7 @@ import pytest
 from rig import needs
 from rig.project import EXAMPLES, wait_until
 
-pytestmark = needs.test_hosts
+pytestmark = [pytest.mark.hosts, needs.test_hosts]
 
 AWKWARD = ["a b", "it's", '"q"', "$HOME", "`id`", "two\nlines", "", "--help", "é\\", "%C", "\udcff"]
 COUNTS = """

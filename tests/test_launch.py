@@ -186,6 +186,30 @@ def test_a_seeded_trainer_ends_with_equal_weights_on_every_rank(project, host):
     assert float(losses[-1]) < float(losses[0])
 
 
+def test_accelerate_never_empties_the_other_threads_environment(project):
+    source = """
+    import dataclasses, os, threading
+    from accelerate.utils import KwargsHandler
+
+    @dataclasses.dataclass
+    class Plugin(KwargsHandler):
+        value: str = None
+        def __post_init__(self):
+            self.value = os.environ.get("SETTING")
+            other = threading.Thread(target=lambda: seen.append(os.environ.get("SETTING")))
+            other.start()
+            other.join()
+
+    seen = []
+    report(kwargs=Plugin().to_kwargs(), seen=seen)
+    """
+    project.write("train.py", IMPORT + textwrap.dedent(source))
+    project.run("--engine", "xmp", "--chips", 1, "--env", "SETTING=on", "train.py", on=V3)
+    assert [(each["kwargs"], each["seen"]) for each in once_on_each_rank(project, 2)] == [
+        ({"value": "on"}, ["on", "on"])
+    ] * 2
+
+
 def test_the_torch_xla_example_learns(project):
     result = project.run(EXAMPLES / "train_torch_xla.py", on=V3)
     first, *_, last = map(float, re.findall(r"loss (\S+)", result.stdout))

@@ -17,7 +17,7 @@ from rig.libtpu import LINGER, logged_flags
 from rig.metadata_server import MetadataServer, tpu_attributes
 from rig.project import REPO, wait_until
 
-pytestmark = needs.test_hosts
+pytestmark = [pytest.mark.hosts, needs.test_hosts]
 
 WAITS = """
 import os, signal, sys, time

@@ -18,6 +18,8 @@ from rig.project import EXAMPLES, wait_until
 from tpulaunch.cloud import startup
 from tpulaunch.flags import build
 
+pytestmark = pytest.mark.hosts
+
 AWKWARD = ["%h 100%", "$HOME ${X} $(id)", "it's", '"q"', "a\nEND\nb", "", "é\\", "@@user@@", ";"]
 REPORTS = """
 import json, os, resource, signal, sys, time

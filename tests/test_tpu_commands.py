@@ -9,7 +9,7 @@ from rig import needs
 from rig.project import wait_until
 from rig.tpu_api import OTHER_ZONE, OWN, PROJECT, ZONE, TpuApi
 
-pytestmark = needs.cloud_client
+pytestmark = [pytest.mark.hosts, needs.cloud_client]
 
 CREATE = ["tpu", "create", "box", "--type", "v5e-16"]
 BOTH = ["--zone", f"{ZONE},{OTHER_ZONE}"]

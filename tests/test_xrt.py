@@ -24,6 +24,7 @@ def tpu_node(project):
     project.write("site-packages/torch_xla/distributed/xla_multiprocessing.py", STAND_IN)
     project.write("site-packages/torch_xla/__init__.py")
     project.write("site-packages/torch_xla-1.13.dist-info/METADATA")
+    project.write("site-packages/torch-1.13.0.dist-info/METADATA")
     path = f"{project / 'site-packages'}:{project.env['PYTHONPATH']}"
     return {"PYTHONPATH": path, "COLAB_TPU_ADDR": "127.0.0.1:8470"}
 

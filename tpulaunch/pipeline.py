@@ -84,7 +84,7 @@ def prepare(script: Script, options: Options, group: Pod | None = None) -> Itera
         with claims.turn():
             launch = plan_around(claims.taken()) if options.chips_wanted else launch
             if not options.dry_run and not claims.take(launch.plan.chip_ids):
-                raise chips.none_free(claims.taken(), "chip")
+                raise chips.none_free(claims.taken(), "chip" if host.chips else "GPU")
         yield launch
 
 

@@ -127,10 +127,7 @@ def create(options: CreateOptions, operands: list[str]) -> int:
     def work(provider: Provider) -> None:
         with provider.page.held():
             tpu = provider.obtain(order, patient=order.is_queued)
-        if (
-            tpu.nodes[0].metadata.get("startup-script") != metadata.get("startup-script")
-            and metadata
-        ):
+        if not metadata.items() <= tpu.nodes[0].metadata.items():
             _say(f"warning: {name} was made earlier, and keeps the startup script that it had")
         print(json.dumps(_describe(tpu, settings), indent=2) if options.json else f"{tpu} is ready")
 

@@ -55,9 +55,8 @@ class Service:
                 with _as_refusals():
                     return getattr(self._client, method)(request=request, timeout=_TIMEOUT)
             except Refusal as refusal:
-                if refusal.why not in (Why.UNAVAILABLE, Why.INTERNAL) or not (
-                    pause := next(pauses, 0)
-                ):
+                pause = next(pauses, 0)
+                if not pause or refusal.why not in (Why.UNAVAILABLE, Why.INTERNAL):
                     raise
             self._sleep(pause)
 
@@ -194,10 +193,8 @@ def _read_node(zone: str, node: Any) -> Node:
 def _read_queued(zone: str, queued: Any) -> Queued:
     name, node_names, kind, labels = queued.name.rpartition("/")[2], [], "", {}
     for spec in queued.tpu.node_spec:
-        prefix, count = (
-            spec.multislice_params.node_id_prefix or name,
-            spec.multislice_params.node_count,
-        )
+        prefix = spec.multislice_params.node_id_prefix or name
+        count = spec.multislice_params.node_count
         node_names += [f"{prefix}-{index}" for index in range(count)] or [spec.node_id or name]
         kind, labels = spec.node.accelerator_type, dict(spec.node.labels)
     return Queued(

@@ -121,12 +121,10 @@ def certain_to_fail(host: Host, plan: Plan) -> list[Finding]:
         return []
     files = [host.bus.functions[chip].device_file or "" for chip in plan.chip_ids]
     findings = list(machine.access(files))
-    needed = ["torch_xla"] * (job.replicates and job.on_xla) + ["accelerate"] * (
-        job.engine == "accelerate"
-    )
-    for package in needed:
-        own_path = "PYTHONPATH" in {change.name for change in plan.changes}
-        if not own_path and not importlib.util.find_spec(package):
+    needs = {"torch_xla": job.replicates and job.on_xla, "accelerate": job.engine == "accelerate"}
+    own_path = "PYTHONPATH" in {change.name for change in plan.changes}
+    for package, is_needed in needs.items():
+        if is_needed and not own_path and not importlib.util.find_spec(package):
             line = versions.install_line(package, host)
             findings.append(finding("missing-module", f"{package} is not installed", fix=line))
     if job.on_xla and job.engine != "python":

@@ -9,7 +9,7 @@ import threading
 from typing import Any
 
 from tpulaunch.job import Job
-from tpulaunch.worker import replicas
+from tpulaunch.worker import replicas, threads
 from tpulaunch.worker.hooks import after_import
 
 
@@ -29,6 +29,12 @@ def install(job: Job) -> None:
         after_import("accelerate.accelerator", replicas.broadcast_when_prepared)
     if job.threads > 1:
         after_import("transformers.modeling_utils", _load_models_one_at_a_time)
+        for name in ("accelerate.utils.environment", "accelerate.utils.other"):
+            after_import(name, _clear_environment_for_one_thread)
+    if job.on_xla:
+        after_import("transformers.modeling_utils", _use_no_hub_kernels)
+    if job.engine == "accelerate" and job.device in ("simulated", "cpu") and job.all_ranks > 1:
+        after_import("accelerate.state", _join_cpu_ranks)
     if job.unfuse_optimizer:
         after_import("transformers.training_args", _unfuse_optimizer)
     if job.engine == "accelerate" and os.environ.get("USE_TORCH_XLA") == "0":
@@ -80,6 +86,32 @@ def _load_models_one_at_a_time(module: Any) -> None:
             return load(cls, *args, **kwargs)
 
     module.PreTrainedModel.from_pretrained = classmethod(load_alone)
+
+
+def _clear_environment_for_one_thread(module: Any) -> None:
+    """accelerate empties os.environ to learn a plugin's defaults, under the other rank's feet."""
+    if hasattr(module, "clear_environment"):
+        module.clear_environment = threads.environment_hider()
+
+
+def _use_no_hub_kernels(module: Any) -> None:
+    """from_pretrained turns them on, and `train()` then fails, because none is made for XLA.
+
+    USE_HUB_KERNELS=NO would not help a model that a notebook has loaded already.
+    """
+    if hasattr(module.PreTrainedModel, "kernels_mode"):
+        module.PreTrainedModel.set_use_kernels = lambda *_, **__: None
+
+
+def _join_cpu_ranks(module: Any) -> None:
+    """A bare PartialState() ignores ACCELERATE_USE_CPU, and each rank would take itself for all."""
+    begin = module.PartialState.__init__
+
+    @functools.wraps(begin)
+    def begin_on_cpu(state: Any, cpu: bool = True, **kwargs: Any) -> None:
+        begin(state, True, **kwargs)
+
+    module.PartialState.__init__ = begin_on_cpu
 
 
 def _unfuse_optimizer(module: Any) -> None:

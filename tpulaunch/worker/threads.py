@@ -6,6 +6,7 @@ such as a loader's, belong to it too.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -13,7 +14,7 @@ import sys
 import threading
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TextIO
 
@@ -91,6 +92,28 @@ def separate_streams() -> None:
         start(thread)
 
     threading.Thread.start = start_within_rank  # type: ignore[method-assign, assignment]
+
+
+def environment_hider() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Makes a context in which the calling thread, and no other, finds every variable unset."""
+    local, environ = threading.local(), os._Environ
+    read = environ.__getitem__
+
+    def read_unless_hidden(variables: Any, name: str) -> Any:
+        if getattr(local, "hidden", False):
+            raise KeyError(name)
+        return read(variables, name)
+
+    @contextlib.contextmanager
+    def hide() -> Iterator[None]:
+        before, local.hidden = getattr(local, "hidden", False), True
+        try:
+            yield
+        finally:
+            local.hidden = before
+
+    environ.__getitem__ = read_unless_hidden  # type: ignore[method-assign, assignment]
+    return hide
 
 
 def separate_signals() -> None:

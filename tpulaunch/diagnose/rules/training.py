@@ -60,6 +60,14 @@ RULES = (
         handled="`run` warns, and `--fix-args` changes it.",
     ),
     Rule(
+        "hub-kernels-on-xla",
+        "transformers loaded the model with Hub kernels, and there are none for XLA devices.",
+        "export USE_HUB_KERNELS=NO before the model is loaded, or use tpulaunch run.",
+        ("Unsupported device type 'xla'. Supported device types",),
+        permanent=True,
+        handled="`run` keeps them off.",
+    ),
+    Rule(
         "torch-compile-backend",
         "torch.compile's default backend, Inductor, could not compile this. It never can for XLA "
         "devices.",

@@ -88,7 +88,7 @@ def _fork_under_xrt() -> None:
 def _run_without_xla(job: Job, launch: Any, arguments: Any) -> None:
     """Take accelerate's variables for the config; by itself it starts CPU ranks only under MPI."""
     arguments = launch._validate_launch_command(arguments)[0]
-    arguments.cpu = arguments.cpu or job.device == "simulated"
+    arguments.cpu = arguments.cpu or job.device == "simulated" or job.all_ranks > 1
     threads_given = "OMP_NUM_THREADS" in os.environ
     os.environ.update(launch.prepare_simple_launcher_cmd_env(arguments)[1])
     if not threads_given:

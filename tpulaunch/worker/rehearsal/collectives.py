@@ -50,7 +50,7 @@ def _begin(call: str, tensors: Any, groups: Any) -> tuple[Group, list[Any]]:
     shapes = (f"{str(each.dtype).removeprefix('torch.')}{list(each.shape)}" for each in listed)
     group.agree_on(f"{call} of {', '.join(shapes)}")
     xm = sys.modules["torch_xla.core.xla_model"]
-    return group, [each.detach() for each in xm._maybe_convert_to_cpu(listed)]
+    return group, xm._maybe_convert_to_cpu([each.detach() for each in listed])
 
 
 def _deliver(results: list[Any], inputs: Any, output: Any = None) -> Any:

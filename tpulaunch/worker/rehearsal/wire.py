@@ -81,8 +81,8 @@ class Group:
         if tensor.is_complex():
             raise RehearsalError("--simulate cannot reduce complex tensors. Use view_as_real().")
         wide = torch.promote_types(tensor.dtype, torch.float32)
-        total = tensor.to(wide if tensor.is_floating_point() else torch.int64, copy=True).reshape(
-            -1
+        total = tensor.reshape(-1).to(
+            wide if tensor.is_floating_point() else torch.int64, copy=True
         )
         options = dist.AllreduceOptions()
         options.reduceOp = getattr(dist.ReduceOp, _OPERATIONS[kind])

@@ -1,8 +1,6 @@
 import re
 
 import pytest
-import yaml
-from kubeflow_trainer_api.models import JobsetV1alpha2JobSet
 
 from rig import fuzz
 from tpulaunch.cli import main, run
@@ -10,6 +8,9 @@ from tpulaunch.cli import main, run
 
 @pytest.fixture
 def render(capfd):
+    import yaml
+    from kubeflow_trainer_api.models import JobsetV1alpha2JobSet
+
     def render(*words):
         assert main(["jobset", "--image", "example.test/train:1", *words]) == 0
         manifest = yaml.safe_load(capfd.readouterr().out)

@@ -30,13 +30,12 @@ dist.barrier()
 """
 # Opening a fake chip aborts. This lets every process get that far, one at a time, with no core.
 TORCH_TPU = """
-import fcntl, os, resource
+import fcntl, os, resource, torch
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 fcntl.flock(turn := open("turn", "w"), fcntl.LOCK_EX)
 if child := os.fork():
     os.waitpid(child, 0)
     os._exit(0)
-import torch
 torch.ones(1, device="tpu")
 torch.distributed.init_process_group("tpu_dist")
 """

@@ -83,6 +83,8 @@ def _why_variables(env: Environment, host: Host, share: Share, choice: Choice) -
         return "no metadata describes this machine"
     if choice.torch_xla and not host.metadata.readable_by_torch_xla:
         return "torch_xla cannot read this metadata server"
+    if choice.torch_tpu and not host.metadata.readable_by_torch_xla:
+        return "libtpu may not be able to read this metadata server"
     return None
 
 

@@ -149,7 +149,7 @@ def step_time(project):
         return float(output.split()[-1])
 
     bare, launched = [sys.executable, "train.py"], [*TPULAUNCH, "run", "train.py"]
-    rounds = [[step(command) for command in (bare, launched, bare)] for _ in range(9)]
+    rounds = [[step(command) for command in (bare, launched, bare)] for _ in range(5)]
     first, ours, again = map(median, zip(*rounds, strict=True))
     yield (
         f"{ours * 1000:.3f} ms: {2 * ours / (first + again):.3f}x no launcher "

@@ -60,8 +60,11 @@ def test_a_computed_variable_still_reaches_the_import_after_it(project):
     os.environ["MODE"] = os.environ["HF_HOME"] = os.getcwd()
     import heavy, accelerate, huggingface_hub.constants as hub
     """
-    run(project, source, "--engine", "accelerate", facts="[heavy.SEEN, hub.HF_HUB_CACHE]")
-    assert project.reports() == [[str(project.folder), str(project / "hub")]] * 4
+    result = run(project, source, "--engine", "accelerate", facts="[heavy.SEEN, hub.HF_HUB_CACHE]")
+    seen, caches = map(set, zip(*project.reports(), strict=True))
+    assert seen == {str(project.folder)}
+    # torch_xla 2.1 imports the hub itself, and then the user is warned.
+    assert (caches == {str(project / "hub")}) != ("--env HF_HOME=VALUE" in result.stderr)
 
 
 def test_no_preload(project):

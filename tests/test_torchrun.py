@@ -173,9 +173,8 @@ def test_the_real_launchers_start_a_rank_on_each_gpu(project, door):
     source = uses_accelerate + DDP + "print(os.environ.get('ACCELERATE_USE_FSDP'))"
     flags = []
     if door == "FSDP":
-        project.write(
-            "fsdp.yaml", "distributed_type: FSDP\nmixed_precision: 'no'\nuse_cpu: false\n"
-        )
+        config = "distributed_type: FSDP\nmixed_precision: 'no'\nuse_cpu: false\nnum_processes: 9\n"
+        project.write("fsdp.yaml", config)
         flags = ["--accelerate-config", "fsdp.yaml"]
     if door == "function":
         source = """

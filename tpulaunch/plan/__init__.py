@@ -48,7 +48,7 @@ def make_plan(
     placement = place(env, host, choice, options, group, taken)
     notices = [*placement.notices, *advice.review(script, choice, placement)]
     if choice.replicates and placement.device == "tpu":
-        notices += lifting.late_writes(env, script.preamble)
+        notices += lifting.late_writes(env, script.preamble, host.frameworks.get("torch"))
 
     meant_for_xla = choice.torch_xla and placement.device in ("tpu", "simulated")
     problems = arguments.problems(script, host.frameworks) if meant_for_xla else []

@@ -6,6 +6,7 @@ before that too. A write left in the script would come too late for both.
 
 from __future__ import annotations
 
+from tpulaunch.host.packages import release
 from tpulaunch.plan.environment import Environment
 from tpulaunch.plan.model import Notice
 from tpulaunch.script.preamble import Preamble
@@ -42,7 +43,9 @@ def removed(preamble: Preamble) -> list[str]:
     return sorted({write.name for write in writes if write.removes and write.name})
 
 
-def late_writes(env: Environment, preamble: Preamble) -> list[Notice]:
+def late_writes(env: Environment, preamble: Preamble, torch: str | None) -> list[Notice]:
+    # With torch 2.1.0, importing torch_xla imports transformers too.
+    read_at_start = _READ_AT_START + ("HF_", "TRANSFORMERS_") * (release(torch) == (2, 1, 0))
     notices: dict[str | None, Notice] = {}
     for write in preamble.computed_writes:
         if write.removes or write.name in env.given:
@@ -52,7 +55,7 @@ def late_writes(env: Environment, preamble: Preamble) -> list[Notice]:
                 f"{write.where} sets variables that are known only when it runs, after the TPU "
                 "runtime has started. Pass any that the runtime needs with --env NAME=VALUE."
             )
-        elif write.name.startswith(_READ_AT_START):
+        elif write.name.startswith(read_at_start):
             text = (
                 f"{write.where} computes {write.name} after the TPU runtime has started, so it "
                 f"will have no effect there. Pass it with --env {write.name}=VALUE."

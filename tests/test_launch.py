@@ -210,6 +210,21 @@ def test_accelerate_never_empties_the_other_threads_environment(project):
     ] * 2
 
 
+def test_two_threads_can_set_and_pop_one_variable(project):
+    source = """
+    import os, sys, torch_xla.core.xla_model as xm
+    sys.setswitchinterval(1e-6)
+    xm.rendezvous("both here")
+    for _ in range(50_000):
+        os.environ["PASSING"] = "1"
+        os.environ.pop("PASSING", None)
+    report()
+    """
+    project.write("train.py", IMPORT + textwrap.dedent(source))
+    project.run("--chips", 1, "train.py", on=V3)
+    once_on_each_rank(project, 2)
+
+
 def test_the_torch_xla_example_learns(project):
     result = project.run(EXAMPLES / "train_torch_xla.py", on=V3)
     first, *_, last = map(float, re.findall(r"loss (\S+)", result.stdout))

@@ -28,6 +28,7 @@ def install(job: Job) -> None:
     if job.broadcast_weights:
         after_import("accelerate.accelerator", replicas.broadcast_when_prepared)
     if job.threads > 1:
+        threads.serialise_environment()
         after_import("transformers.modeling_utils", _load_models_one_at_a_time)
         for name in ("accelerate.utils.environment", "accelerate.utils.other"):
             after_import(name, _clear_environment_for_one_thread)

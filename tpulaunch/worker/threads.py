@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import signal
 import sys
@@ -92,6 +93,23 @@ def separate_streams() -> None:
         start(thread)
 
     threading.Thread.start = start_within_rank  # type: ignore[method-assign, assignment]
+
+
+def serialise_environment() -> None:
+    """Libraries set a variable and pop it again, and `pop` raises if another thread is faster."""
+    locks = [threading.RLock()]
+    os.register_at_fork(after_in_child=lambda: locks.append(threading.RLock()))
+
+    def locked(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with locks[-1]:
+                return method(*args, **kwargs)
+
+        return call
+
+    for name in ("__setitem__", "__delitem__", "pop", "setdefault", "copy"):
+        setattr(os._Environ, name, locked(getattr(os._Environ, name)))
 
 
 def environment_hider() -> Callable[[], contextlib.AbstractContextManager[None]]:

@@ -1,11 +1,13 @@
 """Each benchmark takes a scratch project and yields lines of results."""
 
 import contextlib
+import os
 import random
 import re
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
@@ -128,32 +130,41 @@ def failure(project):
 
 
 def step_time(project):
+    """Four jobs take turns, 10 steps at a time, so that the machine's drift reaches all alike."""
     source = """
-    import time, torch, torch_xla, torch_xla.core.xla_model as xm
+    import sys, time, torch, torch_xla, torch_xla.core.xla_model as xm
     model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4))).to("xla")
     optimizer, batch = torch.optim.SGD(model.parameters(), 0.001), torch.ones(32, 64).to("xla")
+    own, following = (open(f"turn-{n}", "r+b", 0) for n in sys.argv[1:])
     times = []
-    for step in range(1500):
-        began = time.perf_counter()
-        optimizer.zero_grad()
-        (loss := model(batch).square().mean()).backward()
-        xm.optimizer_step(optimizer, barrier=True)
-        print(step, loss.item())
-        times.append(time.perf_counter() - began)
+    for turn in range(200):
+        own.read(1)
+        for step in range(10):
+            began = time.perf_counter()
+            optimizer.zero_grad()
+            (loss := model(batch).square().mean()).backward()
+            xm.optimizer_step(optimizer, barrier=True)
+            print(step, loss.item())
+            times.append(time.perf_counter() - began)
+        following.write(b".")
     print(sorted(times)[len(times) // 2])
     """
     project.write("train.py", source)
-
-    def step(command):
-        output = project.finish(project.spawn(command, env={"PYTHONUNBUFFERED": "1"})).stdout
-        return float(output.split()[-1])
-
-    bare, launched = [sys.executable, "train.py"], [*TPULAUNCH, "run", "train.py"]
-    rounds = [[step(command) for command in (bare, launched, bare)] for _ in range(5)]
-    first, ours, again = map(median, zip(*rounds, strict=True))
+    for number in range(4):
+        os.mkfifo(project / f"turn-{number}")
+    commands = [[sys.executable, "train.py"], [*TPULAUNCH, "run", "train.py"]] * 2
+    with (project / "turn-0").open("r+b", 0) as first_turn:
+        first_turn.write(b".")
+        jobs = [
+            project.spawn([*command, n, (n + 1) % 4], env={"PYTHONUNBUFFERED": "1"})
+            for n, command in enumerate(commands)
+        ]
+        with ThreadPoolExecutor(4) as readers:
+            steps = [float(done.stdout.split()[-1]) for done in readers.map(project.finish, jobs)]
+    bare, ours = steps[::2], steps[1::2]
     yield (
-        f"{ours * 1000:.3f} ms: {2 * ours / (first + again):.3f}x no launcher "
-        f"(no launcher against itself: {again / first:.3f}x)"
+        f"{median(ours) * 1000:.3f} ms: {sum(ours) / sum(bare):.3f}x no launcher "
+        f"(no launcher against itself: {bare[1] / bare[0]:.3f}x)"
     )
 
 

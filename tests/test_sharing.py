@@ -13,7 +13,7 @@ import pytest
 from rig import needs
 from rig.hosts import edits, gke, kaggle
 from rig.libtpu import LINGER, logged_flags
-from rig.project import TPULAUNCH, fake_host
+from rig.project import TPULAUNCH, fake_host, state_of, wait_until
 from tpulaunch import LaunchError
 
 HOLDS = """
@@ -120,7 +120,8 @@ def test_chips_of_a_pod_host_run_alone(machine):
 @pytest.mark.parametrize("where", ["v5litepod-8", "v3-8", "simulated"])
 def test_a_breakpoint_works_on_one_device(project, where):
     source = """
-    import torch, torch_xla.core.xla_model as xm, torch_xla.runtime as xr
+    import os, torch, torch_xla.core.xla_model as xm, torch_xla.runtime as xr
+    open(f"pid-{os.getpid()}", "w")
     value = torch.ones(1, device=xm.xla_device()) * 21
     xm.is_master_ordinal()
     breakpoint()
@@ -141,6 +142,9 @@ def test_a_breakpoint_works_on_one_device(project, where):
         assert text in seen, seen.decode()
 
     read_until(b"(Pdb) ")
+    # Python leaves a signal that comes between the prompt and its read until the next key.
+    (pid_file,) = project.folder.glob("pid-*")
+    wait_until(lambda: state_of(pid_file.name[4:]) == "S", "the debugger to read")
     job.send_signal(signal.SIGINT)  # It is the debugger's, and does not end the job.
     read_until(b"KeyboardInterrupt")
     os.write(terminal, b"p (2 * value).item()\n")

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 
 from jupyter_client import KernelManager
 
-from rig.project import PATIENCE
-
 
 @dataclass
 class Cell:
@@ -40,7 +38,7 @@ class Kernel:
         self.manager.start_kernel(env=environ, cwd=project.folder)
         self.client = self.manager.client()
         self.client.start_channels()
-        self.client.wait_for_ready(PATIENCE)
+        self.client.wait_for_ready()
 
     def __enter__(self):
         return self
@@ -56,7 +54,7 @@ class Kernel:
         """The cell's output to its end, or until it has printed `until`."""
         cell = Cell()
         while not (until and until in cell.stdout):
-            message = self.client.get_iopub_msg(timeout=2 * PATIENCE)
+            message = self.client.get_iopub_msg()
             if message["parent_header"].get("msg_id") != request:
                 continue
             kind, content = message["msg_type"], message["content"]

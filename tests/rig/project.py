@@ -15,7 +15,6 @@ import pytest
 REPO = Path(__file__).resolve().parents[2]
 EXAMPLES = REPO / "examples"
 TPULAUNCH = (sys.executable, "-m", "tpulaunch")
-PATIENCE = 240  # Only so that a broken test ends; nothing here is timed.
 
 
 def fake_host(host_type, platform="kaggle", compute=True, logs=None, same_network=False):
@@ -32,18 +31,21 @@ def wheel():
 
 
 def wait_until(condition, what="the condition"):
-    deadline = time.monotonic() + PATIENCE / 2
+    deadline = time.monotonic() + 240  # Within pytest's own limit, which could not say `what`.
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.02)
     return result
 
 
+def state_of(pid):
+    """The letter that `ps` shows, or None."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+
+
 def is_alive(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
+    return state_of(pid) not in (None, "Z")
 
 
 class Project:
@@ -88,7 +90,7 @@ class Project:
         return self.spawn([*on, *TPULAUNCH, *args], **options)
 
     def finish(self, process, status=0, input=None):
-        stdout, stderr = process.communicate(input, timeout=PATIENCE)
+        stdout, stderr = process.communicate(input)
         if status is not None:
             assert process.returncode == status, f"{stdout}\n{stderr}"[-6000:]
         return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)

@@ -9,30 +9,29 @@ BARE := $(VENVS)/bare
 DEMO := $(VENVS)/demo
 PYTEST = python -m pytest $(PYTEST_ARGS)
 
-.PHONY: demo test first-lane second-lane lint bench docs core clean
-.PHONY: test-one-host test-many-hosts test-kaggle-2023 test-torch-tpu
+.PHONY: demo test lint bench docs core clean with-libtpu
+.PHONY: test-launch test-one-host test-many-hosts test-kaggle-2023 test-torch-tpu
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/tpulaunch run --simulate v5e-8 examples/train_jax.py
 
-# In two lanes, because the tests of many hosts mostly wait. Only the first starts libtpu on this
-# machine's own /tmp, where it takes a lock.
 test: lint $(BARE)
-	$(MAKE) --jobs 2 --keep-going first-lane second-lane
+	$(MAKE) --jobs 2 --keep-going with-libtpu test-launch test-many-hosts test-kaggle-2023
 
-first-lane:
+# One after the other, because both start libtpu on this machine's /tmp, where it takes a lock.
+with-libtpu:
 	$(MAKE) --jobs 1 --keep-going test-one-host test-torch-tpu
-
-second-lane:
-	$(MAKE) --jobs 1 --keep-going test-many-hosts test-kaggle-2023
 
 lint: $(CURRENT)/ready
 	$(CURRENT)/bin/ruff check .
 	$(CURRENT)/bin/ruff format --check .
 	$(CURRENT)/bin/mypy
 
+test-launch: $(CURRENT)/ready
+	$(CURRENT)/bin/$(PYTEST) -m launch
+
 test-one-host: $(CURRENT)/ready core
-	$(CURRENT)/bin/$(PYTEST) -m "not hosts and not torch_tpu"
+	$(CURRENT)/bin/$(PYTEST) -m "not launch and not hosts and not torch_tpu"
 
 test-many-hosts: $(CURRENT)/ready $(BARE)
 	$(CURRENT)/bin/$(PYTEST) -m hosts

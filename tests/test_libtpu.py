@@ -11,18 +11,14 @@ from rig.project import fake_host
 pytestmark = [needs.namespaces, needs.libtpu]
 
 FLAG = "xla_tpu_scoped_vmem_limit_kib"
+SETS_FLAG = f'import os\nos.environ["LIBTPU_INIT_ARGS"] = "--{FLAG}=12345"\n'
 SPAWNS = """
 import torch_xla.distributed.xla_multiprocessing as xmp
 def _mp_fn(index): pass
 if __name__ == "__main__":
-    xmp.spawn(_mp_fn)
+    xmp.spawn(_mp_fn, start_method="{method}")
 """
-PLAIN = f"""
-import os
-os.environ["LIBTPU_INIT_ARGS"] = "--{FLAG}=12345"
-import torch_xla.runtime as xr
-print(xr.global_ordinal())
-"""
+PLAIN = SETS_FLAG + "import torch_xla.runtime as xr\nprint(xr.global_ordinal())"
 
 
 def flags_under_tpulaunch(project, kind, *args, platform="kaggle", env=()):
@@ -44,12 +40,13 @@ def check_whole_host(processes, count, bounds):
 
 
 @pytest.mark.parametrize(
-    ("kind", "count", "bounds"), [("v3-8", 4, "2,2,1"), ("v5litepod-8", 8, "2,4,1")]
+    ("kind", "method", "count", "bounds"),
+    [("v3-8", "spawn", 4, "2,2,1"), ("v5litepod-8", "fork", 8, "2,4,1")],
 )
-def test_kaggle_fails_with_stock_spawn_and_passes_with_tpulaunch(project, kind, count, bounds):
-    project.write(
-        "train.py", f'import os\nos.environ["LIBTPU_INIT_ARGS"] = "--{FLAG}=12345"{SPAWNS}'
-    )
+def test_kaggle_fails_with_stock_spawn_and_passes_with_tpulaunch(
+    project, kind, method, count, bounds
+):
+    project.write("train.py", SETS_FLAG + SPAWNS.format(method=method))
     stock = project.spawn([*fake_host(kind, compute=False), sys.executable, "train.py"])
     assert f"Expected {count} worker addresses, got 1" in project.finish(stock, status=1).stderr
 

@@ -19,13 +19,13 @@ json.dump({facts}, open(f"report-{{xr.global_ordinal()}}", "w"))
 """
 
 
-def run(project, source, *options, library="", facts="1"):
+def run(project, source, *options, library="", facts="1", ranks=4):
     project.write("site-packages/heavy.py", COUNTS_IMPORTS + library)
     project.write("mine.py", COUNTS_IMPORTS)
     project.write("train.py", textwrap.dedent(source) + REPORT.format(facts=facts))
     path = f"{project / 'site-packages'}:{project.env['PYTHONPATH']}"
-    result = project.run(*options, "train.py", on=V5E, env={"PYTHONPATH": path})
-    assert len(project.reports()) == 4
+    result = project.run("--chips", ranks, *options, "train.py", on=V5E, env={"PYTHONPATH": path})
+    assert len(project.reports()) == ranks
     return result
 
 
@@ -68,8 +68,8 @@ def test_a_computed_variable_still_reaches_the_import_after_it(project):
 
 
 def test_no_preload(project):
-    run(project, "import heavy", "--no-preload")
-    assert imports(project, "heavy") == 4
+    run(project, "import heavy", "--no-preload", ranks=2)
+    assert imports(project, "heavy") == 2
 
 
 @pytest.mark.parametrize(
@@ -84,5 +84,6 @@ def test_no_preload(project):
     ],
 )
 def test_an_import_that_is_unsafe_to_fork_after_is_named(project, library, hazard):
-    assert f"importing heavy {hazard}" in run(project, "import heavy", library=library).stderr
-    assert imports(project, "heavy") == 1 + 4
+    result = run(project, "import heavy", library=library, ranks=2)
+    assert f"importing heavy {hazard}" in result.stderr
+    assert imports(project, "heavy") == 1 + 2

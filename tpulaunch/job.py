@@ -68,13 +68,21 @@ class Job:
         return self.processes * self.threads
 
     @property
+    def hosts(self) -> int:
+        return self.pod.size if self.pod else 1
+
+    @property
+    def host_index(self) -> int:
+        return self.pod.index if self.pod else 0
+
+    @property
     def all_ranks(self) -> int:
-        return self.ranks * (self.pod.size if self.pod else 1)
+        return self.ranks * self.hosts
 
     @property
     def first_rank(self) -> int:
         """Of this host, where no TPU runtime numbers the ranks."""
-        return self.ranks * (self.pod.index if self.pod else 0)
+        return self.ranks * self.host_index
 
     @property
     def replicates(self) -> bool:

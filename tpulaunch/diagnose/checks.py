@@ -127,9 +127,9 @@ def certain_to_fail(host: Host, plan: Plan) -> list[Finding]:
         if is_needed and not own_path and not importlib.util.find_spec(package):
             line = versions.install_line(package, host)
             findings.append(finding("missing-module", f"{package} is not installed", fix=line))
-    if job.on_xla and job.engine != "python":
+    if job.engine == "jax":
+        findings += versions.libtpu_and_chip(host, "jax", plan.environ)
+    elif job.on_xla and job.engine != "python":
         findings += versions.torch_pair(host)
-    if job.engine == "jax" or (job.on_xla and job.engine != "python"):
-        framework = "jax" if job.engine == "jax" else "torch_xla"
-        findings += versions.libtpu_and_chip(host, framework, plan.environ)
+        findings += versions.libtpu_and_chip(host, "torch_xla", plan.environ)
     return [each for each in findings if each.severity == "error"]

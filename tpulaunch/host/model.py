@@ -68,6 +68,10 @@ class Host:
     def slices(self) -> int:
         return self.slice.count
 
+    @property
+    def in_pod(self) -> bool:
+        return self.hosts > 1 or self.slices > 1
+
     def to_dict(self) -> dict[str, Any]:
         return {
             **{fact: getattr(self, fact) for fact in FACTS},

@@ -78,8 +78,7 @@ def share_of(host: Host, env: Environment, options: Options, taken: Mapping[int,
             )
     else:
         ids = pick(meshes(ids), options, taken, "chip")
-    in_pod = host.hosts > 1 or host.slices > 1
-    return Share(ids, partial=len(ids) < total, alone=in_pod, reason=reason, chosen=True)
+    return Share(ids, partial=len(ids) < total, alone=host.in_pod, reason=reason, chosen=True)
 
 
 def meshes(ids: Sequence[int]) -> list[tuple[int, ...]]:
@@ -120,7 +119,7 @@ def none_free(taken: Mapping[int, str], noun: str) -> LaunchError:
 
 def _inherited_share(host: Host, env: Environment, this_host_only: bool) -> Share:
     """The chips that the variables leave to this job. It is never more than they name."""
-    functions, in_pod = host.bus.functions, host.hosts > 1 or host.slices > 1
+    functions, in_pod = host.bus.functions, host.in_pod
     usable = tuple(index for index, function in enumerate(functions) if function.device_file)
     ids, reason = usable, f"only {len(usable)} of {len(functions)} chips have a device file"
     if name := next((name for name in VISIBLE if env.get(name)), None):

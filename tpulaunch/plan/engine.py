@@ -57,6 +57,11 @@ class Choice:
     def process_per_chip(self) -> bool:
         return self.replicates or self.spawns_itself
 
+    @property
+    def xla_without_tpu(self) -> bool:
+        """Whether it uses torch_xla on CPU too. accelerate has a CPU path of its own."""
+        return self.torch_xla and self.engine != "accelerate"
+
     @classmethod
     def named(cls, engine: str, reason: str, frameworks: Container[str] = ()) -> Choice:
         if engine == "torchrun":  # With no script to read, what is installed decides.

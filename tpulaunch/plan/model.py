@@ -112,7 +112,7 @@ class Plan:
             "runtime": job.runtime,
             "device": job.device,
             "machine": self.machine,
-            "hosts": job.pod.size if job.pod else 1,
+            "hosts": job.hosts,
             "chip_ids": list(self.chip_ids),
             "ranks": job.ranks,
             "processes": job.processes,

@@ -63,7 +63,7 @@ def _simulated(
     env: Environment, host: Host, choice: Choice, options: Options, peers: Pod | None
 ) -> Placement:
     assert options.simulate
-    kind, on_xla = options.simulate, choice.torch_xla and choice.engine != "accelerate"
+    kind, on_xla = options.simulate, choice.xla_without_tpu
     if on_xla and not choice.process_per_chip:
         peers = None  # torch_xla cannot join CPU processes in one mesh, so one has every device.
     devices = simulation.devices_here(kind, options, peers)
@@ -87,7 +87,7 @@ def _on_gpus(
 
 def _on_cpu(env: Environment, host: Host, choice: Choice, options: Options, why: str) -> Placement:
     selected = runtime.select(host, choice, options.runtime, on_tpu=False)
-    threads, on_xla = 1, choice.torch_xla and choice.engine != "accelerate"
+    threads, on_xla = 1, choice.xla_without_tpu
     if choice.engine == "accelerate":
         simulation.keep_accelerate_off_xla(env, host)
     elif on_xla and selected == "xrt":

@@ -9,7 +9,7 @@ import threading
 from typing import Any
 
 from tpulaunch.job import Job
-from tpulaunch.worker import replicas, threads
+from tpulaunch.worker import environ, replicas
 from tpulaunch.worker.hooks import after_import
 
 
@@ -28,7 +28,7 @@ def install(job: Job) -> None:
     if job.broadcast_weights:
         after_import("accelerate.accelerator", replicas.broadcast_when_prepared)
     if job.threads > 1:
-        threads.serialise_environment()
+        environ.serialise()
         after_import("transformers.modeling_utils", _load_models_one_at_a_time)
         for name in ("accelerate.utils.environment", "accelerate.utils.other"):
             after_import(name, _clear_environment_for_one_thread)
@@ -92,7 +92,7 @@ def _load_models_one_at_a_time(module: Any) -> None:
 def _clear_environment_for_one_thread(module: Any) -> None:
     """accelerate empties os.environ to learn a plugin's defaults, under the other rank's feet."""
     if hasattr(module, "clear_environment"):
-        module.clear_environment = threads.environment_hider()
+        module.clear_environment = environ.hider()
 
 
 def _use_no_hub_kernels(module: Any) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
-from tpulaunch.worker import script
+from tpulaunch.worker import environ
 from tpulaunch.worker.channel import memory_file, overwrite, read_all
 from tpulaunch.worker.context import current
 from tpulaunch.worker.rank import attach_process, reporting
@@ -37,11 +37,11 @@ def run_fresh(tasks: Sequence[Task]) -> list[Any]:
     return _unpack([receipt.wait() for receipt in receipts])
 
 
-def _resume(environ: dict[str, str], setup: dict[str, Any], task: bytes) -> Any:
-    for name in os.environ.keys() - environ.keys():
+def _resume(variables: dict[str, str], setup: dict[str, Any], task: bytes) -> Any:
+    for name in os.environ.keys() - variables.keys():
         del os.environ[name]
-    os.environ.update(environ)
-    script.guard_environment(current().job)
+    os.environ.update(variables)
+    environ.guard(current().job)
     process: Any = multiprocessing.current_process()
     process._inheriting = True  # Makes a script with no main guard fail, instead of spawn forever.
     multiprocessing.spawn.prepare(setup)

@@ -6,7 +6,6 @@ import ast
 import builtins
 import importlib
 import importlib.util
-import os
 import sys
 import types
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from tpulaunch.job import Job, Target
-from tpulaunch.worker import streams, threads
+from tpulaunch.worker import environ, streams, threads
 from tpulaunch.worker.context import current
 
 
@@ -38,7 +37,7 @@ def run(rank: int) -> None:
     else:
         sys.modules["__main__"] = module
     sys.modules["__mp_main__"] = sys.modules["__main__"]
-    guard_environment(job)
+    environ.guard(job)
 
     if job.parcel is not None:
         from tpulaunch.worker import parcel
@@ -99,26 +98,3 @@ def _call(function: Callable[..., Any], rank: int) -> None:
         import asyncio
 
         asyncio.run(result)
-
-
-def guard_environment(job: Job) -> None:
-    """Keep the script's own repairs from tripping over the plan's, or from undoing them."""
-    if not job.overruled_writes and not job.script_removes:
-        return
-    plain = os._Environ
-
-    class Guarded(plain):  # type: ignore[misc, valid-type]
-        def __setitem__(self, name: str, value: str) -> None:
-            if job.overruled_writes.get(name) != value:
-                plain.__setitem__(self, name, value)
-
-        def __delitem__(self, name: str) -> None:
-            if name in self or name not in job.script_removes:
-                plain.__delitem__(self, name)
-
-        def pop(self, name: str, *default: Any) -> Any:
-            if name in job.script_removes and not default:
-                default = (None,)
-            return plain.pop(self, name, *default)
-
-    os.environ.__class__ = Guarded

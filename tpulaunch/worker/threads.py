@@ -6,16 +6,14 @@ such as a loader's, belong to it too.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import functools
 import os
 import signal
 import sys
 import threading
 import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TextIO
 
@@ -93,45 +91,6 @@ def separate_streams() -> None:
         start(thread)
 
     threading.Thread.start = start_within_rank  # type: ignore[method-assign, assignment]
-
-
-def serialise_environment() -> None:
-    """Libraries set a variable and pop it again, and `pop` raises if another thread is faster."""
-    locks = [threading.RLock()]
-    os.register_at_fork(after_in_child=lambda: locks.append(threading.RLock()))
-
-    def locked(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with locks[-1]:
-                return method(*args, **kwargs)
-
-        return call
-
-    for name in ("__setitem__", "__delitem__", "pop", "setdefault", "copy"):
-        setattr(os._Environ, name, locked(getattr(os._Environ, name)))
-
-
-def environment_hider() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Makes a context in which the calling thread, and no other, finds every variable unset."""
-    local, environ = threading.local(), os._Environ
-    read = environ.__getitem__
-
-    def read_unless_hidden(variables: Any, name: str) -> Any:
-        if getattr(local, "hidden", False):
-            raise KeyError(name)
-        return read(variables, name)
-
-    @contextlib.contextmanager
-    def hide() -> Iterator[None]:
-        before, local.hidden = getattr(local, "hidden", False), True
-        try:
-            yield
-        finally:
-            local.hidden = before
-
-    environ.__getitem__ = read_unless_hidden  # type: ignore[method-assign, assignment]
-    return hide
 
 
 def separate_signals() -> None:

@@ -17,37 +17,38 @@ def drive(job: Job) -> None:
     from accelerate.commands import launch
 
     on_gpus = job.device == "gpu" and job.all_ranks > 1
-    flags = (
-        _gpu_flags(job) if on_gpus else ["--num_processes", str(job.ranks), "--num_machines", "1"]
-    )
+    flags = _gpu_flags(job) if on_gpus else _one_host_flags(job)
     if job.accelerate_config:
         flags += ["--config_file", job.accelerate_config]
     elif not os.path.isfile(launch.default_config_file):
         flags += ["--mixed_precision", "no", "--dynamo_backend", "no"]  # Else it warns of each.
-    flags += ["--main_training_function", main.__name__, "--module"]
+    flags += ["--main_training_function", main.__name__, "--module", __name__]
+    arguments = launch.launch_command_parser().parse_args(flags)
 
     if on_gpus:
         torchrun.supervise(job)  # accelerate hands GPU jobs to it.
-        launch.launch_command(launch.launch_command_parser().parse_args([*flags, __name__]))
-        return
-    if job.device != "tpu":
-        arguments = launch.launch_command_parser().parse_args([*flags, __name__])
+    elif job.device != "tpu":
         _run_without_xla(job, launch, arguments)
         return
-    if not preloaded:
-        launch.PrepareForLaunch = _without_importing_accelerate
-    if job.runtime == "xrt":
+    elif job.runtime == "xrt":
         launch.PrepareForLaunch = lambda _: xmp.run_xrt_rank
         _fork_under_xrt()
-    launch.launch_command(launch.launch_command_parser().parse_args(["--tpu", *flags, __name__]))
+    elif not preloaded:
+        launch.PrepareForLaunch = _without_importing_accelerate
+    launch.launch_command(arguments)
+
+
+def _one_host_flags(job: Job) -> list[str]:
+    tpu = ["--tpu"] if job.device == "tpu" else []
+    return [*tpu, "--num_processes", str(job.ranks), "--num_machines", "1"]
 
 
 def _gpu_flags(job: Job) -> list[str]:
     address, port = ranks.meeting_point(job)
     flags = {
         "num_processes": job.all_ranks,
-        "num_machines": job.pod.size if job.pod else 1,
-        "machine_rank": job.pod.index if job.pod else 0,
+        "num_machines": job.hosts,
+        "machine_rank": job.host_index,
         "main_process_ip": address,
         "main_process_port": port,
         "gpu_ids": "all",

@@ -25,8 +25,8 @@ def drive(job: Job) -> None:
     supervise(job)
     address, port = ranks.meeting_point(job)
     flags = {
-        "nnodes": job.pod.size if job.pod else 1,
-        "node_rank": job.pod.index if job.pod else 0,
+        "nnodes": job.hosts,
+        "node_rank": job.host_index,
         "nproc_per_node": job.processes,
         "master_addr": address,
         "master_port": port,

@@ -11,14 +11,15 @@ from rig.project import fake_host, is_alive, wait_until
 
 V5E, V3 = fake_host("v5litepod-8"), fake_host("v3-8")
 PRELUDE = """\
-import ctypes, os, signal, subprocess, sys, time
+import ctypes, glob, os, signal, subprocess, sys, time
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 def wait_for_ever():
     while True: time.sleep(0.05)
 def arrive():
+    xm.rendezvous("connect")  # On a busy machine ranks leave it far apart, so they meet again.
     with open(f"pid-{xr.global_ordinal()}", "w") as file: file.write(str(os.getpid()))
-    xm.rendezvous("all here")
+    while len(glob.glob("pid-*")) < 8: time.sleep(0.01)
     return xr.global_ordinal()
 """
 SPAWNS = """

@@ -149,13 +149,14 @@ def test_results_are_fetched_even_after_a_failure(project, cluster):
     os.makedirs("out/deep")
     open("out/deep/same", "w").write("1")
     open("out/own", "w").write(socket.gethostname())
-    time.sleep(1)
+    open(f"{sys.argv[1]}/{socket.gethostname()}", "w")
+    while len(os.listdir(sys.argv[1])) < 2:
+        time.sleep(0.02)
     sys.exit(255)
     """
     project.write("train.py", source)
-    result = project.run(
-        *cluster.flags(), "--fetch", "out", "--fetch", "no", "train.py", status=255
-    )
+    flags = [*cluster.flags(), "--fetch", "out", "--fetch", "no"]
+    result = project.run(*flags, "train.py", cluster.bucket, status=255)
     assert "exited with status 255" in result.stderr and "no host has it" in result.stderr
     fetched = {p.name: p.read_text() for p in (project / "out").rglob("*") if p.is_file()}
     assert fetched == {"same": "1", "own": "host-0", "own.host-1": "host-1"}

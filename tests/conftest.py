@@ -11,6 +11,11 @@ from rig.hosts import Machine
 from rig.project import Project
 
 STRICT = os.environ.get("CI") and (sys.platform, platform.machine()) == ("linux", "x86_64")
+# Tiny jobs spend most of their time optimising and exiting. The benchmarks must pay for both.
+SHORTCUTS = {
+    "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true",
+    "CPU_CHIPS_QUICK_EXIT": "1",
+}
 
 
 def pytest_report_header():
@@ -30,6 +35,7 @@ def pytest_runtest_makereport():
 @pytest.fixture
 def project(tmp_path):
     project = Project(tmp_path)
+    project.env |= SHORTCUTS
     yield project
     project.close()
 

@@ -15,8 +15,6 @@ import pytest
 REPO = Path(__file__).resolve().parents[2]
 EXAMPLES = REPO / "examples"
 TPULAUNCH = (sys.executable, "-m", "tpulaunch")
-# The tests' models are tiny, so every rank would spend far longer optimising than computing.
-QUICK_COMPILER = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 
 
 def fake_host(host_type, platform="kaggle", compute=True, logs=None, same_network=False):
@@ -60,7 +58,6 @@ class Project:
             "PYTHONPATH": str(REPO),
             "TPULAUNCH_HOME": str(self.home),
             "HF_HOME": str(folder / "huggingface"),
-            "XLA_FLAGS": QUICK_COMPILER,
         }
         self._started = []
 

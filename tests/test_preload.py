@@ -24,7 +24,8 @@ def run(project, source, *options, library="", facts="1", ranks=4):
     project.write("mine.py", COUNTS_IMPORTS)
     project.write("train.py", textwrap.dedent(source) + REPORT.format(facts=facts))
     path = f"{project / 'site-packages'}:{project.env['PYTHONPATH']}"
-    result = project.run("--chips", ranks, *options, "train.py", on=V5E, env={"PYTHONPATH": path})
+    share = ["--chips", ranks] if ranks < 4 else []
+    result = project.run(*share, *options, "train.py", on=V5E, env={"PYTHONPATH": path})
     assert len(project.reports()) == ranks
     return result
 

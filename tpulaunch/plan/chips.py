@@ -119,7 +119,7 @@ def none_free(taken: Mapping[int, str], noun: str) -> LaunchError:
 
 def _inherited_share(host: Host, env: Environment, this_host_only: bool) -> Share:
     """The chips that the variables leave to this job. It is never more than they name."""
-    functions, in_pod = host.bus.functions, host.in_pod
+    functions = host.bus.functions
     usable = tuple(index for index, function in enumerate(functions) if function.device_file)
     ids, reason = usable, f"only {len(usable)} of {len(functions)} chips have a device file"
     if name := next((name for name in VISIBLE if env.get(name)), None):
@@ -137,9 +137,9 @@ def _inherited_share(host: Host, env: Environment, this_host_only: bool) -> Shar
                 f"{reason}, and {len(ids)} chips form no TPU mesh. "
                 f"Set TPU_VISIBLE_CHIPS to a list of one of these lengths: {sizes}."
             )
-        return Share(ids, partial=True, alone=in_pod, reason=reason)
+        return Share(ids, partial=True, alone=host.in_pod, reason=reason)
 
-    if this_host_only and in_pod:
+    if this_host_only and host.in_pod:
         return Share(usable, alone=True, reason="--this-host-only")
     for name in ("TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS"):
         if host.hosts > 1 and parse_bounds(env.get(name)) == SINGLE:

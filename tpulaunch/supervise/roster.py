@@ -92,7 +92,7 @@ class Roster:
         self._job, self._outputs = job, outputs
         self._prefixed = job.shown_ranks != [0] and job.all_ranks > 1
         # On a pod, what belongs to no rank is shown once, or it would come from every host.
-        self._shows_rest = job.shown_ranks is None or not job.pod or job.pod.index == 0
+        self._shows_rest = job.shown_ranks is None or job.host_index == 0
         source = outputs.add("launcher", launcher_streams, self._shows_rest)
         self.launcher = Process(0, "the launcher", source)
         self.driver: Process | None = None

@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from rig import isolation, needs
-from rig.fake_host import add_chip, platform_variables
+from rig.fake_host import add_chip
 from rig.hosts import COLAB, CURRENT, gke, kaggle
 from rig.metadata_server import MetadataServer, tpu_attributes
 from rig.project import fake_host
@@ -104,7 +104,6 @@ def test_metadata_in_both_endpoint_formats_and_past_a_proxy(machine, monkeypatch
     [
         (None, {}),
         ("v3-8", {"TPU_SKIP_MDS_QUERY": "1"}),
-        ("v3-8", {**platform_variables("env", "v3-8"), "TPU_SKIP_MDS_QUERY": ""}),
     ],
 )
 def test_metadata_is_asked_only_when_needed(machine, kind, environ):

@@ -1,6 +1,8 @@
 import pytest
 
+from rig import needs
 from rig.hosts import CURRENT, SCRIPTS, edits, kaggle, warnings
+from rig.project import fake_host
 
 XM = "import torch_xla.core.xla_model as xm\n"
 XMP = "import torch_xla.distributed.xla_multiprocessing as xmp\n"
@@ -116,7 +118,9 @@ def test_unequal_replicas_are_warned_of(v5e, machine):
     assert "even a seed" in warnings(v3.plan(trains + "torch.manual_seed(0)"))
     assert "absl" in warnings(v3.plan(trains + "from absl import app"))
     assert "broadcast rank 0" in warnings(v3.plan(TRAINER))
-    assert v3.plan(TRAINER).job.broadcast_weights and not v5e.plan(TRAINER).job.broadcast_weights
+    assert (
+        warnings(v5e.plan(TRAINER + "from transformers import Auto\nAuto.from_pretrained(x)")) == ""
+    )
 
 
 def test_literal_writes_are_lifted_and_computed_ones_named(v5e):
@@ -162,36 +166,75 @@ def test_preloading_stops_where_the_environment_becomes_uncertain(v5e, between, 
         ("--fp16=true", ""),
         ("--fp16 False --bf16", "--fp16 False --bf16"),
         ("--mixed_precision fp16", ""),
-        ("--torch_compile -- x", "--torch_compile --torch_compile_backend openxla -- x"),
-        ("--torch_compile_backend=inductor", "--torch_compile_backend openxla"),
+        ("--torch_compile --tf32 yes -- --fp16", "-- --fp16"),
+        ("--torch_compile_backend=openxla", ""),
+        ("--torch_compile_backend=eager", "--torch_compile_backend=eager"),
         ("--optim adamw_torch_fused", "--optim adamw_torch"),
     ],
 )
 def test_risky_arguments_are_rewritten_only_on_request(v5e, given, fixed):
     args = given.split()
     assert v5e.plan("accelerate", args).job.args == args
-    assert ("--fix-args" in warnings(v5e.plan("accelerate", args))) == (given != fixed)
+    assert warnings(v5e.plan("accelerate", args)) == ""  # The job's own remedy will speak.
+    assert bool(warnings(v5e.plan("accelerate", args, no_remedies=True))) == (given != fixed)
     assert v5e.plan("accelerate", args, fix_args=True).job.args == fixed.split()
 
 
 def test_the_fused_default_is_a_problem_only_where_it_is_the_default(v5e, machine):
     assert v5e.plan(TRAINER, fix_args=True).job.args == ["--optim", "adamw_torch"]
     assert v5e.plan(TRAINER, ["--optim", "sgd"], fix_args=True).job.args == ["--optim", "sgd"]
-    assert v5e.plan("from transformers import Trainer", fix_args=True).job.unfuse_optimizer
     old = machine("v3-8", packages={**CURRENT, "torch": "2.1.0", "transformers": "4.36.2"})
-    assert "fused" not in warnings(old.plan(TRAINER))
+    assert "fused" not in warnings(old.plan(TRAINER, no_remedies=True))
+    assert "fused" in warnings(v5e.plan(TRAINER, no_remedies=True))
 
 
-def test_compilation_caches(v5e, tmp_path):
+@pytest.mark.parametrize(
+    ("source", "args", "named"),
+    [
+        ("import bitsandbytes", [], "import bitsandbytes needs bitsandbytes"),
+        ("load(load_in_4bit=True)", [], "load_in_4bit=True (train.py:1) needs bitsandbytes"),
+        ("", ["--optim", "paged_adamw_8bit"], "--optim paged_adamw_8bit needs bitsandbytes"),
+        ("", ["--optim", "adamw_torch_8bit", "--deepspeed", "none"], ""),
+        ("", ["--attn-implementation=flash_attention_2"], "needs FlashAttention"),
+        ("", ["a.yaml"], "deepspeed: zero.json (a.yaml) needs DeepSpeed"),
+    ],
+)
+def test_what_needs_a_gpu_is_named(v5e, source, args, named):
+    plan = v5e.plan(f"{source}\n{SCRIPTS['accelerate']}", args, {"a.yaml": "deepspeed: zero.json"})
+    assert named in warnings(plan) and bool(named) == bool(warnings(plan))
+
+
+def test_without_remedies_the_search_for_a_batch_size_is_said_not_to_work(v5e):
+    plan = v5e.plan("accelerate", ["--auto_find_batch_size"], no_remedies=True)
+    assert "auto_find_batch_size cannot see" in warnings(plan)
+
+
+@needs.namespaces
+@needs.package("accelerate")
+def test_the_settings_that_a_tpu_sets_aside_are_named(project):
+    config = (
+        "distributed_type: MULTI_GPU\r\nnum_processes: 4\r\ngpu_ids: all\r\nmixed_precision: fp16"
+    )
+    project.write("gpu.yaml", f"\ufeff{config}\r\ndynamo_config:\r\n  dynamo_backend: INDUCTOR")
+    project.write("train.py", SCRIPTS["accelerate"])
+    words = ["--dry-run", "--accelerate-config", "gpu.yaml", "train.py"]
+    shown = project.run(*words, on=fake_host("v5litepod-4")).stdout
+    assert "set aside: distributed_type: MULTI_GPU, mixed_precision: fp16, dynamo_config." in shown
+
+
+def test_compilation_caches(v5e, machine, tmp_path):
     def cached(source, **options):
         plan = v5e.plan(source, cache=tmp_path, **options)
         return [value for value in edits(plan).values() if value and str(tmp_path) in value]
 
     assert cached("jax") == [f"{tmp_path}/jax-0.7.1_jaxlib-0.7.1_libtpu-0.0.21_v5e"]
-    per_process = v5e.plan("xmp", cache=tmp_path).job.process_env
+    assert cached("xmp") == []  # torch_xla 2.9 cannot load what it has stored.
+    older = machine("v5litepod-8", packages={**CURRENT, "torch": "2.7.0", "torch_xla": "2.7.0"})
+    per_process = older.plan("xmp", cache=tmp_path).job.process_env
     assert len({each["XLA_PERSISTENT_CACHE_PATH"] for each in per_process}) == 8
     assert cached("jax", no_cache=True) == []
     assert cached("import jax\njax.config.update('jax_compilation_cache_dir', d)") == []
-    assert cached(SCRIPTS["xmp"] + "xr.initialize_cache(d)") == []
+    own = older.plan(SCRIPTS["xmp"] + "xr.initialize_cache(d)", cache=tmp_path)
+    assert "XLA_PERSISTENT_CACHE_PATH" not in own.environ
     v5e.environ["JAX_COMPILATION_CACHE_DIR"] = "/mine"
     assert cached("jax") == []

@@ -106,16 +106,20 @@ def on_host(project, shell, kind="v5litepod-4", status=0):
 
 @needs.namespaces
 def test_a_chips_holder_is_named_refuses_a_run_and_is_ended_only_on_request(project):
-    project.write("train.py", "print('started')")
+    project.write("plain.py", "print('started')")
+    project.write("train.py", "print('started')\nif False: import jax")
     shell = """
     sleep 777 < /dev/vfio/2 > /dev/null 2>&1 & echo $! > pid
     "$@" doctor --fix --json > doctor.json; echo "doctor $?"
     "$@" run train.py 2> refusal; echo "run $?"
     TPU_VISIBLE_CHIPS=0 "$@" run train.py
+    "$@" run plain.py
     echo no | "$@" doctor --kill-holders > /dev/null; kill -0 $! && echo spared
     echo y | "$@" doctor --kill-holders > /dev/null; wait $!; echo "holder $?"
     """
-    assert on_host(project, shell).stdout == "doctor 1\nrun 2\nstarted\nspared\nholder 143\n"
+    assert (
+        on_host(project, shell).stdout == "doctor 1\nrun 2\nstarted\nstarted\nspared\nholder 143\n"
+    )
     holder = f"pid {(project / 'pid').read_text().strip()} (root: sleep 777) holds /dev/vfio/2"
     assert json.loads((project / "doctor.json").read_text())["findings"][0]["evidence"] == holder
     assert holder in (project / "refusal").read_text()
@@ -136,6 +140,7 @@ def test_ports_space_limits_and_permissions(project):
 
 
 @needs.torch_xla
+@needs.libtpu
 def test_deep_runs_a_collective_and_names_the_import_that_starts_a_device(project):
     project.write("eager.py", "import torch_xla\nDEVICE = torch_xla.device()")
     project.write("train.py", "import json\nimport eager\n" + SCRIPTS["xmp"])

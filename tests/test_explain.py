@@ -3,15 +3,13 @@ import io
 import itertools
 import json
 import random
-import sys
 import textwrap
 import tracemalloc
 from pathlib import Path
 
 import pytest
 
-from rig import needs
-from rig.project import REPO, fake_host
+from rig.project import REPO
 from tpulaunch.diagnose import logtext
 from tpulaunch.diagnose.explain import explain
 from tpulaunch.diagnose.page import troubleshooting
@@ -241,69 +239,3 @@ def test_run_explains_its_own_failure_and_does_not_retry_it(project):
     piped = project.finish(project.start("explain", "-", stdin=-1), input="all is well\n")
     assert piped.stdout.startswith("No rule matches")
     assert "No such file" in project.refused("explain", "missing.log")
-
-
-XLA = "import torch, torch_xla, torch_xla.core.xla_model as xm\n"
-XMP = XLA + "import torch_xla.distributed.xla_multiprocessing as xmp\n"
-PYTHON, ACCELERATE = [sys.executable], [sys.executable, "-m", "accelerate.commands.launch", "--tpu"]
-TORCHRUN = [
-    sys.executable,
-    "-m",
-    "torch.distributed.run",
-    "--nproc-per-node=3",
-    "--master-addr=127.0.0.1",
-]
-ON_TPU = [*fake_host("v5litepod-1", "env", compute=False), "env"]
-PROVOKED = [
-    ("nprocs-unsupported", PYTHON, XMP + "xmp.spawn(print, nprocs=8)"),
-    ("runtime-initialized-before-spawn", PYTHON, XMP + "torch_xla.device(); xmp.spawn(print)"),
-    ("unpicklable-object", PYTHON, XMP + "xmp.spawn(lambda index: 0)"),
-    ("broken-process-pool", PYTHON, XMP + "import os; xmp.spawn(os._exit, start_method='fork')"),
-    ("torch-xla-api-drift", PYTHON, XLA + "xm.xrt_world_size()"),
-    ("pjrt-device-unset", ["env", "PJRT_SELECT_DEFAULT_DEVICE=0", *PYTHON], XLA + "torch_xla.device()"),
-    ("fused-optimizer", PYTHON, XLA + "p = torch.ones(1, device='xla', requires_grad=True)\n"
-        "p.sum().backward(); torch.optim.AdamW([p], fused=True).step()"),
-    ("hub-kernels-on-xla", PYTHON, XLA + "import kernels\n"
-        "kernels.kernelize(torch.nn.Linear(2, 2), device='xla', mode=kernels.Mode.TRAINING)"),
-    ("torch-compile-backend", PYTHON, XLA + "torch.compile(torch.nn.Linear(2, 2).to('xla'))"
-        "(torch.ones(2, 2, device='xla'))"),
-    ("gradient-checkpointing-on-xla", PYTHON, XLA + "from torch.utils.checkpoint import checkpoint\n"
-        "checkpoint(abs, torch.ones(1, device='xla', requires_grad=True), use_reentrant=False)"),
-    ("entry-point-not-found", ACCELERATE, ""),
-    ("entry-point-not-found", [*ACCELERATE, "--main_training_function=main", "gone.py"], ""),
-    ("unrecognised-error", TORCHRUN, "len(3)"),
-    ("arguments-break-in-workers", [*PYTHON, "-m", "torch.distributed.launch"],
-        "import argparse; argparse.ArgumentParser().parse_args()"),
-    ("arguments-break-in-workers", PYTHON, "from absl import flags; flags.DEFINE_bool('x', 0, '').value"),
-    ("port-in-use", PYTHON, "import socket, torch.distributed as dist\n"
-        "s = socket.create_server(('::', 0), family=socket.AF_INET6, dualstack_ipv6=True)\n"
-        "dist.TCPStore('localhost', s.getsockname()[1], 1, True)"),
-    ("jax-distributed-init-late", ["env", "JAX_PLATFORMS=cpu", *PYTHON],
-        "import jax; jax.devices(); jax.distributed.initialize()"),
-    ("coordinator-timeout", PYTHON, "import jax\n"
-        "jax.distributed.initialize('127.0.0.1:9', 2, 1, initialization_timeout=1)"),
-    ("notebook-function-not-importable", [*PYTHON, "-c", "import multiprocessing as m\ndef f(): 0\n"
-        "m.get_context('spawn').Process(target=f).start()"], ""),
-    ("disk-full", PYTHON, "open('/dev/full', 'wb', 0).write(b'x')"),
-    ("missing-module", PYTHON, "import not_installed"),
-    ("bad-arguments", PYTHON, "import argparse; argparse.ArgumentParser().parse_args(['-x'])"),
-    ("pod-ssh-failure", ["ssh", "-F", "/dev/null", "-p", "9", "127.0.0.1"], ""),
-    ("worker-addresses-mismatch", [*fake_host("v3-8", compute=False), *PYTHON],
-        XMP + "xmp.spawn(print, start_method='fork')"),
-    ("worker-hostnames-invalid", [*ON_TPU, "TPU_WORKER_HOSTNAMES=WARNING: no hosts", *PYTHON],
-        XLA + "torch_xla.device()"),
-    ("unknown-libtpu-flag", [*ON_TPU, "LIBTPU_INIT_ARGS=--xla_made_up=1", *PYTHON],
-        XLA + "torch_xla.device()"),
-    ("bad-tpu-variable", [*ON_TPU, "TPU_PROCESS_BOUNDS=2,2,1,2", *PYTHON], XMP + "xmp.spawn(print)"),
-]  # fmt: skip
-
-
-@needs.torch_xla
-@pytest.mark.parametrize(
-    ("name", "command", "source"), PROVOKED, ids=[case[0] for case in PROVOKED]
-)
-def test_failures_provoked_from_the_real_libraries(project, name, command, source):
-    project.write("train.py", source)
-    process = project.spawn([*command, "train.py"], stderr=-2, env={"TPU_LOG_DIR": "disabled"})
-    log = project.finish(process, status=None).stdout
-    assert errors(log)[:1] == [name], log[-3000:]

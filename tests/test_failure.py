@@ -50,7 +50,10 @@ def assert_none_left(project):
 
 
 @on_chips
-@pytest.mark.parametrize(("host", "engine"), [(V5E, "xmp"), (V5E, "accelerate"), (V3, "xmp")])
+@pytest.mark.parametrize(
+    ("host", "engine"),
+    [(V5E, "xmp"), (V5E, "accelerate"), pytest.param(V3, "xmp", marks=pytest.mark.image)],
+)
 def test_seven_ranks_raise_while_one_waits(project, host, engine):
     write(project, "if arrive():\n    raise ValueError('bad batch')\nwait_for_ever()")
     report = project.run("--engine", engine, "train.py", on=host, status=1).stderr
@@ -226,6 +229,14 @@ def test_restarts_count_attempts(project):
         "succeeded"
     ]
     assert project.run("--max-restarts", "1", "train.py", status=1).stdout == "1\n2\n"
+
+
+def test_arguments_are_added_from_the_second_attempt_on(project):
+    project.write("train.py", "import sys\nprint(sys.argv[1:])\nsys.exit(1)")
+    flags = ["--max-restarts", 2, "--on-restart", "--resume 'a $b'"]
+    shown = project.run(*flags, "train.py", "x", status=1).stdout
+    assert shown.splitlines() == ["['x']", *["['x', '--resume', 'a $b']"] * 2]
+    assert "quot" in project.refused("run", "--on-restart", "'", "train.py")
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,16 @@ def test_the_shape(render, kind, label, topology, hosts, chips):
     assert container["command"] == ["tpulaunch", "run", "--require-tpu", "My_Train.py"]
 
 
+def test_a_restart_by_kubernetes_is_a_restart(render, project):
+    *_, container = parts(render("--type=v6e-8", "--on-restart=--resume 'a b'", "train.py"))
+    (count,) = container["env"]
+    assert "restart-attempt" in count["valueFrom"]["fieldRef"]["fieldPath"]
+    project.write("train.py", "import sys\nprint(sys.argv[1:])")
+    words = [word for word in container["command"][1:] if word != "--require-tpu"]
+    shown = [project.cli(*words, env={count["name"]: restarts}).stdout for restarts in "01"]
+    assert shown == ["[]\n", "['--resume', 'a b']\n"]
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_text_stays_text(render, monkeypatch, seed):
     def as_kubernetes_expands(text):

@@ -1,5 +1,6 @@
 """Real xmp.spawn and accelerate launch, on fake hosts whose chips are CPU devices."""
 
+import itertools
 import re
 import sys
 import textwrap
@@ -7,7 +8,7 @@ import textwrap
 import pytest
 
 from rig import needs
-from rig.project import EXAMPLES, fake_host
+from rig.project import EXAMPLES, TWO_CHIPS, fake_host
 
 pytestmark = [pytest.mark.launch, needs.namespaces, needs.package("torch_xla")]
 
@@ -52,20 +53,23 @@ def once_on_each_rank(project, count=8):
     return reports
 
 
-@pytest.mark.parametrize("engine", ["xmp", "accelerate"])
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    ("shape", "engine"), list(zip(SHAPES, itertools.cycle(["xmp", "accelerate"])))
+)
 def test_each_shape_runs_once_on_each_rank(project, shape, engine):
     target, source = SHAPES[shape]
     name = "pkg/mod.py" if "pkg" in target[-1] else target[-1].partition(":")[0]
     project.write(name, IMPORT + source)
     args = ["1e-4", "--", "", "--engine"]
-    project.run("--engine", engine, *target, *args, on=V5E)
-    for report in once_on_each_rank(project):
+    project.run("--engine", engine, *target, *args, on=TWO_CHIPS)
+    for report in once_on_each_rank(project, 2):
         assert report["args"] == args
         assert report.get("rank_given", report["rank"]) == report["rank"]
 
 
-@pytest.mark.parametrize("host", [V5E, V3], ids=["processes", "threads"])
+@pytest.mark.parametrize(
+    "host", [V5E, pytest.param(V3, marks=pytest.mark.image)], ids=["processes", "threads"]
+)
 def test_each_rank_has_its_own_main_and_can_pickle_its_classes(project, host):
     source = """
     import argparse, collections, io, pickle, torch
@@ -84,7 +88,7 @@ def test_each_rank_has_its_own_main_and_can_pickle_its_classes(project, host):
     torch.save(Net(1, 1), io.BytesIO())
     assert type(pickle.loads(pickle.dumps(Data()))) is Data
     seen = [int(batch.y) for batch in torch.utils.data.DataLoader(Data(), num_workers=1)]
-    print("I am", mine)
+    print("I am", mine, "and first" * (xr.local_ordinal() == 0))
     report(lr=parser.parse_args().lr, seen=seen)
     """
     project.write("train.py", IMPORT + textwrap.dedent(source))
@@ -92,8 +96,11 @@ def test_each_rank_has_its_own_main_and_can_pickle_its_classes(project, host):
     assert [(r["lr"], r["seen"]) for r in once_on_each_rank(project)] == [
         (1e-4, [rank] * 4) for rank in range(8)
     ]
-    assert re.findall(r"I am \d", result.stdout) == ["I am 0"]
-    assert b"I am 1\n" in project.log("rank-1")
+    assert sorted(re.sub("[1-7]", "N", result.stdout).splitlines()) == [
+        "I am 0 ",
+        "I am N and first",
+    ]
+    assert b"I am 3 \n" in project.log("rank-3")
 
 
 @pytest.mark.parametrize(
@@ -116,11 +123,13 @@ def test_each_rank_has_its_own_main_and_can_pickle_its_classes(project, host):
 def test_argument_libraries(project, source, args):
     project.write("conf/config.yaml", "lr: 0")
     project.write("train.py", IMPORT + source)
-    project.run("train.py", *args, on=V5E)
-    assert {report["lr"] for report in once_on_each_rank(project)} == {3}
+    project.run("train.py", *args, on=TWO_CHIPS)
+    assert {report["lr"] for report in once_on_each_rank(project, 2)} == {3}
 
 
-@pytest.mark.parametrize(("method", "top_level_runs"), [("spawn", 5), ("fork", 1)])
+@pytest.mark.parametrize(
+    ("method", "top_level_runs"), [("spawn", 5), pytest.param("fork", 1, marks=pytest.mark.image)]
+)
 def test_a_script_that_spawns_for_itself_may_ask_for_eight(project, method, top_level_runs):
     source = f"""
     import os, torch

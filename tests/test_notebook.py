@@ -9,18 +9,13 @@ import sys
 import pytest
 
 from rig import needs
+from rig.kernel import Kernel
 from rig.project import EXAMPLES, fake_host, is_alive, wait_until, wheel
-
-
-def start_kernel(project, *args, **options):
-    from rig.kernel import Kernel  # Kaggle's 2023 stack has no Jupyter.
-
-    return Kernel(project, *args, **options)
 
 
 @pytest.fixture
 def kernel(project):
-    with start_kernel(project) as kernel:
+    with Kernel(project) as kernel:
         kernel.run("%load_ext tpulaunch")
         yield kernel
 
@@ -53,9 +48,9 @@ print("rank", xr.global_ordinal(), "sum", summed)
 
 
 @needs.torch_xla
-@pytest.mark.parametrize("kind", ["v3-8", "v5litepod-8"])
+@pytest.mark.parametrize("kind", [pytest.param("v3-8", marks=pytest.mark.image), "v5litepod-8"])
 def test_a_cell_runs_again_after_a_failure_and_an_interrupt(project, kind):
-    with start_kernel(project, fake_host(kind)) as kernel:
+    with Kernel(project, fake_host(kind)) as kernel:
         kernel.run(EARLIER)
         ranks = re.findall(r"rank (\d) sum 28", kernel.run(TRAINS).stdout)
         assert sorted(ranks) == list("01234567")
@@ -86,7 +81,7 @@ def test_a_cell_runs_again_after_a_failure_and_an_interrupt(project, kind):
 
 @needs.torch_xla
 def test_a_launch_after_the_kernel_has_started_xla_on_cpu(project):
-    with start_kernel(project, fake_host("v5litepod-8")) as kernel:
+    with Kernel(project, fake_host("v5litepod-8")) as kernel:
         kernel.run("import os\nos.environ['PJRT_DEVICE'] = 'CPU'")
         kernel.run(EARLIER + "torch.ones(1, device='xla').item()")
         cell = kernel.run("""
@@ -128,7 +123,7 @@ def test_the_example_notebook_runs_to_the_end(project):
     project.finish(project.spawn([sys.executable, project.write("make.py", tiny_model), notebook]))
     offline = {"MODEL": "tiny", "LEARNING_RATE": "2e-2", "TPULAUNCH_SOURCE": str(wheel())}
     offline |= {"PIP_NO_INDEX": "1", "PIP_DRY_RUN": "1", "PIP_REPORT": "pip.json"}
-    with start_kernel(project, fake_host("v3-8"), offline) as kernel:
+    with Kernel(project, fake_host("v3-8"), offline) as kernel:
         for cell in json.loads(notebook.read_text())["cells"]:
             if cell["cell_type"] == "code":
                 last = kernel.run("".join(cell["source"]))
@@ -139,6 +134,7 @@ def test_the_example_notebook_runs_to_the_end(project):
     assert [each["metadata"]["name"] for each in installs] == ["tpulaunch"]
 
 
+@pytest.mark.image
 def test_only_what_the_cell_needs_is_sent(kernel):
     kernel.run("""
         import os.path, threading, xml.dom.minidom

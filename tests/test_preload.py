@@ -34,7 +34,7 @@ def imports(project, name):
     return len((project / f"{name}.count").read_text())
 
 
-@pytest.mark.parametrize("engine", ["xmp", "accelerate"])
+@pytest.mark.parametrize("engine", ["xmp", pytest.param("accelerate", marks=pytest.mark.image)])
 def test_libraries_load_once_and_the_script_cannot_tell(project, engine):
     source = """
     import os

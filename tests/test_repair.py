@@ -97,6 +97,22 @@ def test_torch_xla_is_spared_endpoints_that_it_cannot_parse(machine):
     }
 
 
+def test_metadata_is_read_even_if_the_variables_describe_the_pod(machine):
+    kept = {"WRAP": "true,true,true", "ENABLE_ICI_RESILIENCY": "true", "MEGASCALE_PORT": "9000"}
+    environ = {**gke("v4-16", 2, "1,1,2"), "TPU_SKIP_MDS_QUERY": ""}
+    box = machine("v4-8", environ, attributes=tpu_attributes("v4-16", ["w-0", "w-1"], **kept))
+    assert edits(box.plan("xmp")).items() >= {**kept, "TPU_SKIP_MDS_QUERY": "1"}.items()
+
+
+def test_the_processes_of_many_slices_dial_one_coordinator(machine):
+    slices = {"NUM_SLICES": "2", "SLICE_ID": "0", "COORDINATOR_ADDRESS": "run-slice-job-0-0.run"}
+    environ = gke("v6e-16", 4, "2,2,1", **{f"MEGASCALE_{k}": v for k, v in slices.items()})
+    plan = machine("v6e-4", environ).plan("xmp")
+    ports = [each["MEGASCALE_PORT"] for each in plan.job.process_env]
+    assert plan.environ["MEGASCALE_COORDINATOR_ADDRESS"] == f"run-slice-job-0-0.run:{ports[0]}"
+    assert len(set(ports)) == 4
+
+
 def test_one_host_of_a_pod_alone_is_made_to_work_under_xmp(machine):
     plan = machine("v6e-4", gke("v6e-16", 4, "1,1,1", 3, TPU_TOPOLOGY="4x4")).plan("xmp")
     assert edits(plan) == {

@@ -110,6 +110,12 @@ def test_what_the_hardware_cannot_form_is_refused(machine, kind, environ, option
         machine(kind, kaggle(kind) | environ).plan("jax", **options)
 
 
+def test_half_of_a_host_does_not_take_libtpus_lock_on_all_of_it(machine):
+    host = machine("v6e-8", kaggle("v6e-8"))
+    assert edits(host.plan("jax", chips=4))["ALLOW_MULTIPLE_LIBTPU_LOAD"] == "1"
+    assert "ALLOW_MULTIPLE_LIBTPU_LOAD" not in host.plan("jax").environ
+
+
 def test_chips_of_a_pod_host_run_alone(machine):
     plan = machine("v6e-4", gke("v6e-16", 4, "2,2,1", worker=2)).plan("xmp", chips=4)
     assert (plan.job.pod, plan.job.ranks, plan.environ["TPU_HOST_BOUNDS"]) == (None, 4, "1,1,1")

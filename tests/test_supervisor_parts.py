@@ -1,6 +1,7 @@
 import os
 import random
 import re
+from collections import Counter
 
 import pytest
 
@@ -14,6 +15,7 @@ from tpulaunch.supervise.attempt import Timing
 from tpulaunch.supervise.console import Lane, Screen, Writer
 from tpulaunch.supervise.logfile import LogFile, LogReader
 from tpulaunch.supervise.outcome import describe_death
+from tpulaunch.supervise.repeats import Repeats
 from tpulaunch.supervise.run import Run
 
 
@@ -35,6 +37,20 @@ def test_lines_never_mix_however_they_are_cut():
             writers[name].write(pieces[name].pop(0))
         for name in writers:
             assert re.findall(rf"(?m)^\[{name}\] (.*)$", b"".join(shown).decode()) == lines[name]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_line_is_shown_as_often_as_one_rank_prints_it(seed):
+    rng, shown, repeats = random.Random(seed), [], Repeats()
+    lane = Lane(shown.append)
+    lines = [rng.choices([b"one\n", b"two\n", b"three\n"], k=20) for _ in range(2)]
+    waiting = {Writer([lane], repeats=repeats): list(each) for each in lines}
+    while writers := [writer for writer in waiting if waiting[writer]]:
+        writer = rng.choice(writers)
+        size = rng.randint(1, 3)
+        writer.write(b"".join(waiting[writer][:size]))
+        del waiting[writer][:size]
+    assert Counter(b"".join(shown).splitlines(True)) == Counter(lines[0]) | Counter(lines[1])
 
 
 def test_a_bar_redraws_behind_its_prefix_and_is_ended_before_another_line():

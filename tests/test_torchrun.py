@@ -180,12 +180,12 @@ def test_the_real_launchers_start_a_rank_on_each_gpu(project, door):
         source = """
         import os, accelerate, tpulaunch
         print(*tpulaunch.launch(lambda: accelerate.Accelerator and os.environ["LOCAL_RANK"]))
-        print(None)
         """
         result = project.finish(
             project.spawn([*host, sys.executable, project.write("a.py", source)])
         )
     else:
         result = project.run(*flags, project.write("train.py", source), on=host)
-    assert result.stdout.splitlines()[-2:] == ["0 1", "true" if door == "FSDP" else "None"]
+    endings = {"function": "0 1\n", "FSDP": "0 1\ntrue\n"}
+    assert result.stdout.endswith(endings.get(door, "0 1\nNone\n"))
     assert "2 ranks on 2 GPUs" in result.stderr and "torch can use 0 of the 2" in result.stderr

@@ -6,6 +6,7 @@ import dataclasses
 import math
 import os
 import re
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import field
 from typing import Any, TypeVar
@@ -62,6 +63,18 @@ def read_text(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not value:
         raise ValueError("some text")
     return str(value)
+
+
+def read_words(value: Any) -> str:
+    """Arguments, kept as the one line that a shell would split."""
+    line = shlex.join(map(str, value)) if isinstance(value, list | tuple) else read_text(value)
+    try:
+        shlex.split(line)
+    except ValueError as error:
+        raise LaunchError(
+            f"--on-restart is split as by a shell, and has {str(error).lower()}."
+        ) from None
+    return line
 
 
 def read_numbers(value: Any) -> tuple[int, ...]:

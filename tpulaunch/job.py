@@ -6,6 +6,7 @@ import json
 from dataclasses import asdict, dataclass, field
 
 REPLICATING = ("xmp", "accelerate", "torchrun")
+RESTARTS = "JOBSET_RESTART_ATTEMPT"  # How often Kubernetes has restarted the job.
 
 
 @dataclass(frozen=True)
@@ -51,15 +52,22 @@ class Job:
     imports: list[str] = field(default_factory=list)  # `module` or `module:name`, in order.
     preload: bool = False
     accelerate_config: str | None = None
-    broadcast_weights: bool = False
+    versions: dict[str, str] = field(default_factory=dict)  # Of the installed frameworks.
+    meant_for_xla: bool = False  # A rehearsal of accelerate is, though it runs without.
+    remedies: bool = False
     compare_weights: bool = False
-    unfuse_optimizer: bool = False
+    # The variables that were lifted from the script, as it would find them without that: at its
+    # first line, and at those of `imports` that come before their writes.
+    variables_at_start: dict[str, str | None] = field(default_factory=dict)
+    variables_at_import: dict[str, dict[str, str | None]] = field(default_factory=dict)
     overruled_writes: dict[str, str] = field(default_factory=dict)
     script_removes: list[str] = field(default_factory=list)
 
     # Filled in by the door and the supervisor.
     parcel: int | None = None  # An open file with a notebook's code, which stands for the target.
-    shown_ranks: list[int] | None = None
+    restarted: bool = False
+    largest_batch: int = 0  # For auto_find_batch_size, once a larger one has not fitted.
+    shown_ranks: list[int] | None = None  # None for all; empty for those that scripts print from.
     terminal_size: list[int] | None = None  # Columns and rows, when output goes to a terminal.
     merge_streams: bool = False
 

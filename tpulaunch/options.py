@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -35,22 +36,33 @@ class HostOptions(RepairOptions):
         None, flags.read_positive, "N", "use N of this host's free chips")
     chip_ids: tuple[int, ...] | None = option(None, flags.read_numbers, "I,J", "use these chips")
     require_tpu: bool = switch("refuse to run without a TPU")
+    no_remedies: bool = switch("leave a library's settings alone, even those that fail on a TPU")
     fix_args: bool = switch("rewrite script arguments that fail on a TPU")
     no_preload: bool = switch("let each rank import its libraries for itself")
     no_cache: bool = switch("do not keep XLA's compilation cache")
     quiet: bool = switch("print only the job's output, warnings and failures")
 
     ranks: tuple[int, ...] | None = option(
-        (0,), flags.read_ranks, "LIST", "whose output to show: all, or such as 0,2-3 (default 0)")
+        (), flags.read_ranks, "LIST", "whose output to show: all, or such as 0,2-3")
     max_restarts: int = option(0, flags.read_count, "N", "restart a failed job up to N times")
+    on_restart: str | None = option(
+        None, flags.read_words, "ARGS", "add these to the script's arguments when it restarts")
     hang_timeout: float = option(
         0.0, flags.read_seconds, "SECONDS", "after this long a silence, show every stack and fail")
-    grace: float = option(
-        30.0, flags.read_seconds, "SECONDS", "time to checkpoint after a stop signal (default 30)")
+    grace: float | None = option(
+        None, flags.read_seconds, "SECONDS", "time to checkpoint (default 30; after a failure, 1)")
 
     this_host_only: bool = switch("use this host of a pod alone")
     join_timeout: float = option(
         600.0, flags.read_seconds, "SECONDS", "wait for the other hosts (default 600; 0: never)")
+
+    @property
+    def grace_after_stop(self) -> float:
+        return 30.0 if self.grace is None else self.grace
+
+    @property
+    def restart_args(self) -> list[str]:
+        return shlex.split(self.on_restart or "")
 
 
 @dataclass(frozen=True)

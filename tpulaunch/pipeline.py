@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from pathlib import Path
 
 from tpulaunch.errors import LaunchError
 from tpulaunch.host import Host, observe
-from tpulaunch.job import Pod
+from tpulaunch.host.accelerate_config import read_config
+from tpulaunch.job import RESTARTS, Pod
 from tpulaunch.options import Options
 from tpulaunch.plan import Plan, chips, make_plan
 from tpulaunch.ranges import count, name_all
@@ -28,10 +30,14 @@ class Launch:
     environ: Mapping[str, str]
 
     def open_run(
-        self, prints_report: bool = True, token: str = "", secret_names: Container[str] = ()
+        self,
+        prints_report: bool = True,
+        token: str = "",
+        secret_names: Container[str] = (),
+        restarted: bool = False,
     ) -> Run:
         """`token` is a fan-out's, for the hosts' meeting."""
-        if self.plan.job.device == "tpu":
+        if self.plan.needs_tpu:
             from tpulaunch.diagnose.checks import certain_to_fail
 
             if findings := certain_to_fail(self.host, self.plan):
@@ -43,7 +49,14 @@ class Launch:
 
             peers = peers_of(self.plan.job, self.options, frameworks, token)
         return Run(
-            self.plan, self.options, frameworks, self.environ, peers, prints_report, secret_names
+            self.plan,
+            self.options,
+            frameworks,
+            self.environ,
+            peers,
+            prints_report,
+            secret_names,
+            restarted or self.environ.get(RESTARTS, "0") != "0",
         )
 
 
@@ -65,8 +78,11 @@ def prepare(script: Script, options: Options, group: Pod | None = None) -> Itera
     environ = dict(os.environ)
     host, group = observe({**environ, **options.env}), group or _simulated_pod(options)
 
+    cache = cache_folder(environ)
+    config = functools.partial(read_config, options.accelerate_config, {**environ, **options.env})
+
     def plan_around(taken: Mapping[int, str]) -> Launch:
-        plan = make_plan(host, script, options, environ, cache_folder(environ), group, taken)
+        plan = make_plan(host, script, options, environ, cache, group, taken, config)
         if options.ranks and min(options.ranks) >= plan.job.all_ranks:
             raise LaunchError(
                 f"--ranks names {name_all('rank', options.ranks)}, but the job has "
@@ -91,7 +107,8 @@ def prepare(script: Script, options: Options, group: Pod | None = None) -> Itera
 def _needs_claims(launch: Launch) -> bool:
     """A plain script may never open a chip, and a pod's meeting lets a newer launch take over."""
     job = launch.plan.job
-    sure_to_open_them = job.engine != "python" and not job.pod and os.access("/dev/shm", os.W_OK)
+    may_not = job.engine == "python" or (job.device == "tpu" and not launch.plan.needs_tpu)
+    sure_to_open_them = not may_not and not job.pod and os.access("/dev/shm", os.W_OK)
     return bool(launch.plan.chip_ids and (launch.options.chips_wanted or sure_to_open_them))
 
 

@@ -4,8 +4,6 @@ import sys
 import textwrap
 from dataclasses import dataclass, field
 
-from jupyter_client import KernelManager
-
 
 @dataclass
 class Cell:
@@ -23,6 +21,8 @@ class Cell:
 
 class Kernel:
     def __init__(self, project, on=(), env=()):
+        from jupyter_client import KernelManager  # TorchTPU's environment has none.
+
         # Unix sockets reach into the fake host's own network.
         self.manager = KernelManager(transport="ipc", ip=str(project.folder.parent / "k"))
         command = [

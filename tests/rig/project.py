@@ -1,6 +1,7 @@
 """A user's folder, and the real command run in it."""
 
 import contextlib
+import importlib.metadata
 import json
 import os
 import signal
@@ -12,8 +13,11 @@ from pathlib import Path
 
 import pytest
 
+from tpulaunch.host.packages import release
+
 REPO = Path(__file__).resolve().parents[2]
 EXAMPLES = REPO / "examples"
+CLASSIFY = REPO / "tests/scripts/classify.py"
 TPULAUNCH = (sys.executable, "-m", "tpulaunch")
 
 
@@ -22,6 +26,13 @@ def fake_host(host_type, platform="kaggle", compute=True, logs=None, same_networ
     command = [sys.executable, Path(__file__).with_name("fake_host.py"), "--platform", platform]
     command += ["--compute"] * compute + ["--same-network"] * same_network
     return [*command, *(["--logs", logs] if logs else []), host_type]
+
+
+TWO_CHIPS = [*fake_host("v5litepod-4"), "env", "TPU_VISIBLE_CHIPS=0,1"]
+
+
+def is_older_than(package, *version):
+    return release(importlib.metadata.version(package)) < version
 
 
 def wheel():

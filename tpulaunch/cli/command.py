@@ -71,7 +71,7 @@ class Command:
             if key not in fields:
                 raise LaunchError(self._unknown(name, spelling, key, list(fields)))
             if not equals and fields[key]["value"]:
-                if not words or words[0].startswith("--"):
+                if not words or (words[0].startswith("--") and fields[key]["value"] != "ARGS"):
                     raise LaunchError(f"{spelling} needs a value: {fields[key]['about']}.")
                 value = words.pop(0)
             elif not equals:

@@ -113,7 +113,8 @@ def print_dry_run(request: Request, facts: dict[str, object]) -> None:
             ["tpulaunch", "run", *words, request.target, *redact_args(request.args)]
         ),
     }
-    facts = Redactor({**os.environ, **options.env}, request.args).data(facts)
+    args = [*request.args, *options.restart_args]
+    facts = Redactor({**os.environ, **options.env}, args).data(facts)
     if options.json:
         print(json.dumps(facts, indent=2))
         return

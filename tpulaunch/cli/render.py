@@ -50,7 +50,8 @@ def jobset(options: JobsetOptions, operands: list[str]) -> int:
         secret=options.secret,
         spot=options.spot,
         max_restarts=options.max_restarts,
-        grace=options.grace,
+        restart_args=options.restart_args,
+        grace=options.grace_after_stop,
     )
     sys.stdout.buffer.write(manifest.encode())
     return 0

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from tpulaunch.cloud import templates
 from tpulaunch.errors import LaunchError
 from tpulaunch.hardware import SliceType
+from tpulaunch.job import RESTARTS
 
 _ACCELERATOR_LABELS = {
     "v3": "tpu-v3-slice",
@@ -54,6 +55,7 @@ def render(
     secret: str | None,
     spot: bool,
     max_restarts: int,
+    restart_args: Sequence[str],
     grace: float,
 ) -> str:
     if not re.fullmatch(rf"[a-z]([a-z0-9-]{{0,{_LONGEST_NAME - 2}}}[a-z0-9])?", name):
@@ -65,7 +67,7 @@ def render(
         raise LaunchError(f"GKE has no {kind.generation}. Use `tpulaunch tpu create` for it.")
     templates.refuse_secrets(
         env,
-        command,
+        [*command, *restart_args],
         "a manifest is readable by others",
         "Put it in a Kubernetes Secret, and name that with --secret.",
     )
@@ -78,6 +80,9 @@ def render(
     }
     # A slice of several hosts is a node pool of its own. Slices of one host can share a pool.
     exclusive = {"alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"}
+    variables: list[object] = [{"name": key, "value": _literal(text)} for key, text in env.items()]
+    attempt = "metadata.annotations['jobset.sigs.k8s.io/restart-attempt']"
+    variables.append({"name": RESTARTS, "valueFrom": {"fieldRef": {"fieldPath": attempt}}})
     values = {
         "name": name,
         "annotations": exclusive if kind.hosts > 1 else {},
@@ -89,7 +94,7 @@ def render(
         "selectors": selectors,
         "image": image,
         "command": list(map(_literal, command)),
-        "env": [{"name": key, "value": _literal(value)} for key, value in env.items()],
+        "env": variables,
         "env_from": [{"secretRef": {"name": secret}}] if secret else [],
     }
     return templates.render("jobset.yaml", **{key: _yaml(value) for key, value in values.items()})

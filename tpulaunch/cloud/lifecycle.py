@@ -6,6 +6,7 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from tpulaunch.cloud import handover
@@ -71,7 +72,7 @@ class Lifecycle:
         budget, preemptions = self._options.max_preemptions, 0
         while True:
             tpu = self._get_tpu(patient=preemptions > 0)
-            ending, suspect = self._launch_on(tpu)
+            ending, suspect = self._launch_on(tpu, restarted=preemptions > 0)
             if not suspect or not (loss := self._confirm_loss(tpu, ending)):
                 return ending
             preemptions += 1
@@ -100,7 +101,7 @@ class Lifecycle:
         provider.page.note(zone=tpu.zone)
         return provider.await_ready(tpu.zone)
 
-    def _launch_on(self, tpu: Tpu) -> tuple[Ending, bool]:
+    def _launch_on(self, tpu: Tpu, restarted: bool) -> tuple[Ending, bool]:
         """The ending, and whether losing the TPU could explain it."""
         run, page = self._run, self._provider.page
         try:
@@ -110,7 +111,8 @@ class Lifecycle:
             transport = Transport(str(config), _PATIENCE_WITH_SSH)
             with run.on_hosts(hosts, transport, earlier) as fanout, self._watching(tpu, fanout):
                 handover.note(run, page, tpu)
-                ending = fanout.watch() if earlier else fanout.launch(run.request)
+                request = replace(run.request, restarted=restarted)
+                ending = fanout.watch() if earlier else fanout.launch(request)
                 ending["notice"] = fanout.notice
                 suspect = _may_be_a_loss(ending, fanout)
                 if ending["state"] != "detached" and not (suspect and fanout.is_doomed):
@@ -130,7 +132,7 @@ class Lifecycle:
             with contextlib.suppress(Stopped):
                 while not self._loss_of(tpu):
                     wait.pause()
-                fanout.give_up(after=self._options.grace)
+                fanout.give_up(after=self._options.grace_after_stop)
 
         threading.Thread(target=watch, daemon=True).start()
         try:

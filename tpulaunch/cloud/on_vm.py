@@ -51,6 +51,10 @@ class Spec:
     def finished(self) -> Path:
         return status.FOLDER / f"finished-{self.digest}"
 
+    @property
+    def started(self) -> Path:
+        return status.FOLDER / f"started-{self.digest}"
+
     def report(self, stage: str, busy: bool = False) -> None:
         status.report(stage, [*["-m"] * self.as_module, self.target, *self.args], busy)
 
@@ -111,7 +115,9 @@ def _supervise(spec: Spec) -> int:
             time.sleep(5)
     found = script.read(spec.target, spec.args, Path.cwd(), spec.as_module, sys.path)
     with pipeline.prepare(found, build(Options, spec.options)) as launch:
-        run = launch.open_run(secret_names=spec.secrets)
+        run = launch.open_run(secret_names=spec.secrets, restarted=spec.started.exists())
+        with contextlib.suppress(OSError):
+            spec.started.touch()
         guest.watch(lambda: run.stop.request(signal.SIGTERM))
         spec.report("running", busy=True)
         outcome = run.execute(Screen.of_this_process())

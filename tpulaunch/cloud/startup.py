@@ -43,7 +43,7 @@ class StartupOptions(SetupOptions, HostOptions):
 def render(options: StartupOptions, target: str, as_module: bool, args: Sequence[str]) -> str:
     _check(options, target, as_module)
     texts = [options.code or "", options.requirements or "", *(options.setup or "").split()]
-    words = [*texts, target, *args]
+    words = [*texts, target, *args, *options.restart_args]
     templates.refuse_secrets(options.env, words, "a VM's metadata is readable by others", _SAFE_WAY)
 
     passed = {**flags.chosen(options, HostOptions), "join_timeout": options.join_timeout}
@@ -63,7 +63,7 @@ def render(options: StartupOptions, target: str, as_module: bool, args: Sequence
     unit = templates.render(
         "tpulaunch-job.service",
         **common,
-        stop_timeout=int(options.grace) + 10,
+        stop_timeout=int(options.grace_after_stop) + 10,
         try_again=on_vm.TRY_AGAIN,
     )
     script = templates.render(

@@ -17,6 +17,7 @@ from tpulaunch.plan import Plan, arguments, engine
 from tpulaunch.plan.engine import Choice
 from tpulaunch.plan.environment import Environment
 from tpulaunch.plan.placement import place
+from tpulaunch.remedies import GPU_ONLY
 from tpulaunch.script import Script
 
 # What torch_xla has removed: the name, the release that lacks it, and what to write instead.
@@ -111,14 +112,14 @@ def _script(script: Script, host: Host, choice: Choice) -> Iterator[Finding]:
     if choice.spawns_itself and script.usage.find(engine.ENABLES_SPMD):
         yield finding("spmd-with-multiprocess", choice.reason, "warning", "Drop the spawn.")
     for problem in arguments.problems(script, host.frameworks) if choice.torch_xla else ():
-        offer = ", or use tpulaunch run --fix-args" if problem.fixable else ""
-        yield finding(problem.rule, problem.subject, "warning", f"{problem.fix}{offer}.")
+        fix = f"`tpulaunch run` remedies this. For another launcher: {problem.fix}."
+        yield finding(problem.remedy.rule, problem.subject, "warning", fix)
+    for library, subject in arguments.gpu_only(script).items() if choice.torch_xla else ():
+        yield finding("gpu-only-library", subject, "warning", GPU_ONLY[library])
 
 
 def certain_to_fail(host: Host, plan: Plan) -> list[Finding]:
     job = plan.job
-    if job.device != "tpu":
-        return []
     files = [host.bus.functions[chip].device_file or "" for chip in plan.chip_ids]
     findings = list(machine.access(files))
     needs = {"torch_xla": job.replicates and job.on_xla, "accelerate": job.engine == "accelerate"}

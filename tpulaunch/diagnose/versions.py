@@ -45,13 +45,20 @@ def install_line(framework: str, host: Host, python: Release = sys.version_info[
     present = (release(host.frameworks.get(name))[:2] for name in ("torch", "torch_xla"))
     chosen = next((r for r in present if oldest <= r <= _NEWEST_TORCH_XLA), _NEWEST_TORCH_XLA)
     version = f"{_dotted(chosen)}.0"
-    line = f"pip install torch=={version} 'torch_xla[tpu]=={version}'"
+    line = f"pip install torch=={version} {_with_libtpu('torch_xla', version, python)}"
     too_new = python > _NEWEST_PYTHON_FOR_TORCH_XLA
     return (
         f"under Python {_dotted(_NEWEST_PYTHON_FOR_TORCH_XLA)} or older: {line}"
         if too_new
         else line
     )
+
+
+def _with_libtpu(framework: str, version: str, python: Release = sys.version_info[:2]) -> str:
+    if framework == "torch_xla" and python >= (3, 13):
+        # Its `tpu` extra asks for libtpu 0.0.21, which has no wheel for this Python.
+        return f"torch_xla=={version} libtpu==0.0.21.1"
+    return f"'{framework}[tpu]=={version}'"
 
 
 def _dotted(numbers: Release) -> str:
@@ -144,7 +151,7 @@ def _fits_the_chips(
     host: Host, framework: str, environ: Mapping[str, str], alone: bool
 ) -> Iterator[Finding]:
     version, libtpu = host.frameworks[framework], host.frameworks.get("libtpu")
-    reinstall = f"pip install '{framework}[tpu]=={version.partition('+')[0]}'"
+    reinstall = f"pip install {_with_libtpu(framework, version.partition('+')[0])}"
     if release(version) < _FIRST_TO_KNOW[framework].get(host.generation or "", ()):
         evidence = f"{framework} {version} on a {host.generation}"
         severity = "error" if alone else "warning"

@@ -25,7 +25,7 @@ def observe(
     runtime, runtime_source = packages.runtime(installed, remote_node)
 
     answer = None
-    if bus.functions and not environ.get("TPU_SKIP_MDS_QUERY") and not slices.settled(environ):
+    if bus.functions and not environ.get("TPU_SKIP_MDS_QUERY"):
         answer = ask_metadata(environ)
     tpu_slice, slice_sources = slices.describe(bus, environ, answer)
 

@@ -59,15 +59,6 @@ class _Witnesses:
         return None
 
 
-def settled(environ: Mapping[str, str]) -> bool:
-    """Whether the variables leave metadata nothing to add."""
-    return bool(
-        SliceType.try_parse(environ.get("TPU_ACCELERATOR_TYPE"))
-        and parse_hostnames(environ.get("TPU_WORKER_HOSTNAMES"))
-        and parse_index(environ.get("TPU_WORKER_ID")) is not None
-    )
-
-
 def describe(
     bus: Bus, environ: Mapping[str, str], metadata: Metadata | None
 ) -> tuple[Slice, dict[str, str]]:

@@ -111,7 +111,7 @@ def send(
         if options.dry_run:
             print(plan.describe())
             return Sent([], [])
-        if plan.job.device == "tpu":
+        if plan.needs_tpu:
             _check_chips_are_free()
         plan = dataclasses.replace(plan, job=dataclasses.replace(plan.job, parcel=file.fileno()))
         run = dataclasses.replace(prepared, plan=plan).open_run(prints_report=False)

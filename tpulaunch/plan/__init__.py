@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from tpulaunch.errors import LaunchError
 from tpulaunch.host import Host
 from tpulaunch.job import Job, Pod
 from tpulaunch.options import Options
-from tpulaunch.plan import advice, arguments, cache, engine, lifting
+from tpulaunch.plan import accelerate_config, advice, arguments, cache, engine, lifting
 from tpulaunch.plan.engine import Choice
 from tpulaunch.plan.environment import Environment
 from tpulaunch.plan.model import Change, Notice, Plan
@@ -28,6 +29,7 @@ def make_plan(
     cache_root: Path | None = None,
     group: Pod | None = None,
     taken: Mapping[int, str] | None = None,
+    read_config: Callable[[], Mapping[str, Any]] = dict,  # accelerate's, if that is the engine.
 ) -> Plan:
     env = Environment(environ, options.env)
     choice = engine.choose(script, env, host, options.engine)
@@ -40,8 +42,7 @@ def make_plan(
         for name in ("PJRT_DEVICE", "JAX_PLATFORMS"):
             if (env.get(name) or "").lower() == "cpu":
                 env.unset(name, "it keeps the caller off the chips, but the ranks need them")
-    if choice.process_per_chip:
-        lifting.lift(env, script.preamble)
+    history = lifting.lift(env, script.preamble) if choice.process_per_chip else [{}]
     if choice.engine == "spmd" and not script.usage.find(engine.ENABLES_SPMD):
         env.set("XLA_USE_SPMD", "1", "the script does not turn SPMD on itself")
 
@@ -51,9 +52,16 @@ def make_plan(
         notices += lifting.late_writes(env, script.preamble, host.frameworks.get("torch"))
 
     meant_for_xla = choice.torch_xla and placement.device in ("tpu", "simulated")
-    problems = arguments.problems(script, host.frameworks) if meant_for_xla else []
-    notices += [arguments.describe(each, script.args, options.fix_args) for each in problems]
-    fixes = problems if options.fix_args else []
+    args = list(script.args)
+    if meant_for_xla:
+        args, said = arguments.review(script, host.frameworks, options)
+        notices += said
+    if meant_for_xla and choice.engine == "accelerate" and "accelerate" in host.frameworks:
+        config, hosts = read_config(), placement.pod.size if placement.pod else 1
+        ranks = placement.processes * placement.threads * hosts
+        notices += accelerate_config.set_aside(config, ranks, hosts)
+        if placement.device == "tpu":
+            accelerate_config.export_bf16(env, config)
 
     cache_env = []
     if cache_root and not options.no_cache:
@@ -64,7 +72,7 @@ def make_plan(
     job = Job(
         engine=choice.engine,
         target=script.target,
-        args=arguments.rewrite(script.args, fixes),
+        args=args,
         device=placement.device,
         on_xla=placement.on_xla,
         debug=options.debug,
@@ -78,19 +86,27 @@ def make_plan(
         # TorchTPU loads with torch, and is not known to survive a fork.
         preload=placement.processes > 1 and not (options.no_preload or choice.torch_tpu),
         accelerate_config=options.accelerate_config,
-        broadcast_weights=choice.engine == "accelerate" and placement.threads > 1,
-        compare_weights=choice.engine == "accelerate" and _hides_unequal_weights(options),
-        unfuse_optimizer=any(problem.unfuse for problem in fixes),
+        versions=dict(host.frameworks),
+        meant_for_xla=meant_for_xla,
+        remedies=meant_for_xla and not options.no_remedies,
+        compare_weights=meant_for_xla and _may_start_unequal(script, placement, options),
+        variables_at_start=lifting.as_unlifted(env, history),
+        variables_at_import=lifting.at_imports(env, history, script.preamble),
         overruled_writes=lifting.overruled(env, script.preamble),
         script_removes=lifting.removed(script.preamble),
     )
+    asks_for_tpu = choice.uses_tpu or options.require_tpu or options.chips_wanted
+    needs_tpu = placement.device == "tpu" and bool(asks_for_tpu)
     changes, ids = env.changes(), placement.chip_ids
-    return Plan(job, choice.reason, placement.machine, env.values, changes, notices, ids)
+    return Plan(job, choice.reason, placement.machine, env.values, changes, notices, ids, needs_tpu)
 
 
-def _hides_unequal_weights(options: Options) -> bool:
-    """A rehearsal's DDP broadcasts them. On a TPU only tpulaunch does, and only for threads."""
-    return bool(options.simulate and options.simulate.generation.threads_per_process == 1)
+def _may_start_unequal(script: Script, placement: Placement, options: Options) -> bool:
+    """Where ranks are threads, tpulaunch broadcasts their weights."""
+    threads = (
+        options.simulate.generation.threads_per_process if options.simulate else placement.threads
+    )
+    return placement.processes > 1 and threads == 1 and not advice.broadcasts(script)
 
 
 def _imports(script: Script, choice: Choice, placement: Placement) -> list[str]:

@@ -10,6 +10,7 @@ from tpulaunch.script import Script
 _BROADCASTS = r".*\.(broadcast\w*|collective_broadcast|DistributedDataParallel)"
 _SEEDS = r".*\b(manual_seed|set_seed|seed_everything|enable_full_determinism|load_state_dict)"
 _TRAINS = rf"{TRAINER}|.*\.(backward|optimizer_step|prepare|step)|torch\.(nn|optim)\..+"
+_LOADS = r".*\.from_pretrained|trl\..+"
 _PROCESS_WIDE = r"(absl|hydra)(\..+)?"
 
 
@@ -34,20 +35,26 @@ def review(script: Script, choice: Choice, placement: Placement) -> list[Notice]
     if choice.replicates and placement.threads > 1:
         notices += _about_threads(script, choice)
     elif choice.replicates and placement.processes > 1 and meant_for_xla and not script.sent:
-        notices += _about_seeds(script)
+        notices += _about_seeds(script, choice)
     return notices
 
 
-def _about_seeds(script: Script) -> list[Notice]:
+def broadcasts(script: Script) -> bool:
+    return bool(script.usage.find(_BROADCASTS))
+
+
+def _about_seeds(script: Script, choice: Choice) -> list[Notice]:
     find = script.usage.find
     if not find(_TRAINS) or find(rf"{_BROADCASTS}|{_SEEDS}|model_init=.*"):
         return []
+    if choice.engine == "accelerate" and find(_LOADS):
+        return []  # Loaded weights are equal, and the job itself will find any that are new.
     text = (
         "the script neither seeds nor broadcasts its weights, and nothing on XLA does it for you: "
         "each rank would train a different model. Call torch.manual_seed() before building the "
         "model, or xm.broadcast_master_param(model) after."
     )
-    return [Notice.warning(text)]
+    return [Notice.warning(text, "unequal-weights")]
 
 
 def _about_threads(script: Script, choice: Choice) -> list[Notice]:
@@ -58,7 +65,7 @@ def _about_threads(script: Script, choice: Choice) -> list[Notice]:
     )
     if choice.engine == "accelerate":
         text = f"{shared}, so tpulaunch will broadcast rank 0's initial weights, as DDP does."
-        notices = [Notice.warning(text)]
+        notices = [Notice.warning(text, "broadcast")]
     elif find(_TRAINS) and not find(_BROADCASTS):
         text = (
             f"{shared}, so even a seed will not give them equal weights. Call "

@@ -1,35 +1,41 @@
-"""Spot script arguments that fail or misbehave on a TPU, and know their right spelling."""
+"""Spot settings that fail on a TPU in a script's arguments and source, and rewrite the former."""
 
 from __future__ import annotations
 
+import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tpulaunch.host.packages import release
 from tpulaunch.host.variables import is_true
+from tpulaunch.options import Options
 from tpulaunch.plan.engine import TRAINER
 from tpulaunch.plan.model import Notice
+from tpulaunch.remedies import (
+    CHECKPOINT,
+    COMPILE,
+    FP16,
+    FUSED,
+    HARMLESS_BACKENDS,
+    TF32,
+    Remedy,
+    gpu_library,
+    gpu_warning,
+)
 from tpulaunch.script import Script
 
-_FP32_KEPT = (
-    "TPUs do not train in fp16. Without it the job keeps fp32 weights. --bf16 is not put in its "
-    "place, because on a TPU accelerate would make the weights themselves bf16"
-)
-_NO_FUSED = "the fused optimizer refuses XLA tensors"
-_NO_INDUCTOR = "torch.compile's default backend cannot compile for XLA devices"
 _BOOLEANS = ("true", "false", "yes", "no", "t", "f", "y", "n", "1", "0")
+_SETTING_IN_FILE = re.compile(r"""(?m)(?:^|[{,])\s*["']?(\w+)["']?[ \t]*:[ \t]*["']?([^\s"',}]+)""")
 
 
 @dataclass(frozen=True)
 class Problem:
-    rule: str  # Its id in the troubleshooting rules.
+    remedy: Remedy
     subject: str
-    cause: str
     drop: tuple[int, ...] = ()  # Positions in the arguments.
     add: tuple[str, ...] = ()
     by_hand: str = ""  # The fix, where it is not a change of arguments.
-    unfuse: bool = False  # --fix-args has the worker change the optimizer.
 
     @property
     def fix(self) -> str:
@@ -38,10 +44,6 @@ class Problem:
         if not self.add:
             return "Drop it"
         return f"{'Use' if self.drop else 'Add'} {shlex.join(self.add)}"
-
-    @property
-    def fixable(self) -> bool:
-        return self.unfuse or not self.by_hand
 
 
 @dataclass(frozen=True)
@@ -74,79 +76,126 @@ def _find(args: Sequence[str], name: str, switch: bool = False) -> _Flag | None:
     return found
 
 
+def review(
+    script: Script, frameworks: Mapping[str, str], options: Options
+) -> tuple[list[str], list[Notice]]:
+    """The script's arguments, and what to say of them. A remedy in the job speaks for itself."""
+    found = problems(script, frameworks)
+    fixes = [problem for problem in found if options.fix_args and not problem.by_hand]
+    notices = [_describe_fix(problem, script.args) for problem in fixes]
+    if options.no_remedies:
+        notices += [
+            Notice.warning(
+                f"{each.subject}: {each.remedy.cause}. {each.fix}, or drop --no-remedies."
+            )
+            for each in found
+            if each not in fixes
+        ]
+        searches = r"auto_find_batch_size=True|.*\.find_executable_batch_size"
+        if _switches(script, "auto_find_batch_size") or script.usage.find(searches):
+            text = "auto_find_batch_size cannot see a TPU run out of memory. Drop --no-remedies."
+            notices.append(Notice.warning(text))
+    notices += [Notice.warning(gpu_warning(*each), each[0]) for each in gpu_only(script).items()]
+    return _rewrite(script.args, fixes), notices
+
+
+def gpu_only(script: Script) -> dict[str, str]:
+    """Each library that the script asks for and that has no remedy, with the first sign of it."""
+    found: dict[str, str] = {}
+    for setting, subject in _settings(script):
+        if library := gpu_library(setting):
+            found.setdefault(library, subject)
+    return found
+
+
+def _settings(script: Script) -> Iterator[tuple[str, str]]:
+    """Each as `name=value`, and as the user would know it."""
+    for name in dict.fromkeys(re.findall(r"(?m)^--([\w-]+)", "\n".join(script.args[:1000]))):
+        if flag := _find(script.args, key := name.replace("-", "_")):
+            yield f"{key}={flag.value or True}", f"{flag.spelling} {flag.value or ''}".strip()
+    for path, text in script.argument_files.items():
+        for name, value in _SETTING_IN_FILE.findall(text):
+            yield f"{name}={value}", f"{name}: {value} ({path})"
+    for name, where in script.usage.reached.items():
+        yield name, f"{name} ({where})"
+    for entry in script.preamble.written_imports:
+        yield f"import {entry}", f"import {entry.partition(':')[0]}"
+
+
 def problems(script: Script, frameworks: Mapping[str, str]) -> list[Problem]:
-    return [*_precision(script), *_compiler(script), *_optimizer(script, frameworks)]
+    return [
+        *_precision(script),
+        *_compiler(script),
+        *_checkpointing(script),
+        *_optimizer(script, frameworks),
+    ]
 
 
-def _precision(script: Script) -> list[Problem]:
-    found = []
-    for name in ("fp16", "fp16_full_eval"):
-        if (flag := _find(script.args, name, switch=True)) and flag.on:
-            found.append(Problem("fp16-on-tpu", flag.spelling, _FP32_KEPT, flag.positions))
+def _switches(script: Script, *names: str) -> list[_Flag]:
+    flags = (_find(script.args, name, switch=True) for name in names)
+    return [flag for flag in flags if flag and flag.on]
+
+
+def _precision(script: Script) -> Iterator[Problem]:
+    for remedy, names in ((FP16, ("fp16", "fp16_full_eval")), (TF32, ("tf32",))):
+        for switch in _switches(script, *names):
+            yield Problem(remedy, switch.spelling, switch.positions)
+        if use := script.usage.find(f"{names[0]}=True|mixed_precision={names[0]}"):
+            yield Problem(remedy, str(use), by_hand="Remove it")
     if (flag := _find(script.args, "mixed_precision")) and flag.value == "fp16":
-        found.append(Problem("fp16-on-tpu", f"{flag.spelling} fp16", _FP32_KEPT, flag.positions))
-    if use := script.usage.find("fp16=True|mixed_precision=fp16"):
-        found.append(Problem("fp16-on-tpu", str(use), _FP32_KEPT, by_hand="Remove it"))
-    return found
+        yield Problem(FP16, f"{flag.spelling} fp16", flag.positions)
 
 
-def _compiler(script: Script) -> list[Problem]:
-    found, rule = [], "torch-compile-backend"
-    compiles = _find(script.args, "torch_compile", switch=True)
-    backend = _find(script.args, "torch_compile_backend")
-    if backend and not (backend.value or "").startswith("openxla"):
-        subject, right = f"{backend.spelling} {backend.value}", (backend.spelling, "openxla")
-        found.append(Problem(rule, subject, _NO_INDUCTOR, backend.positions, right))
-    elif compiles and compiles.on and not backend:
-        right = ("--torch_compile_backend", "openxla")
-        found.append(Problem(rule, compiles.spelling, _NO_INDUCTOR, add=right))
+def _compiler(script: Script) -> Iterator[Problem]:
+    backend, mode = (_find(script.args, f"torch_compile_{name}") for name in ("backend", "mode"))
+    flags = [*_switches(script, "torch_compile"), *filter(None, [backend, mode])]
+    if flags and not (backend and backend.value in HARMLESS_BACKENDS):
+        positions = sorted(position for flag in flags for position in flag.positions)
+        yield Problem(COMPILE, " and ".join(flag.spelling for flag in flags), tuple(positions))
     use = script.usage.find(r"torch_compile=True|torch\.compile", reached_only=True)
-    if use and not script.usage.find("'openxla.*'"):
-        found.append(Problem(rule, str(use), _NO_INDUCTOR, by_hand='Give it the "openxla" backend'))
-    if (flag := _find(script.args, "gradient_checkpointing", switch=True)) and flag.on:
-        cause = "torch.utils.checkpoint can fail on XLA, for want of a torch.xla module"
-        advice = "If it does, drop it or use torch_xla.utils.checkpoint"
-        found.append(Problem("gradient-checkpointing-on-xla", flag.spelling, cause, by_hand=advice))
-    return found
+    if use and not script.usage.find("backend=(openxla.*|(aot_)?eager)"):
+        yield Problem(COMPILE, str(use), by_hand="Remove it")
+
+
+def _checkpointing(script: Script) -> Iterator[Problem]:
+    """Dropping it would train, but in more memory than was asked for."""
+    for flag in _switches(script, "gradient_checkpointing", "activation_checkpointing"):
+        yield Problem(CHECKPOINT, flag.spelling, by_hand="Do without it")
 
 
 def _optimizer(script: Script, frameworks: Mapping[str, str]) -> list[Problem]:
-    rule, right, find = "fused-optimizer", ("--optim", "adamw_torch"), script.usage.find
+    right, find = ("--optim", "adamw_torch"), script.usage.find
     if flag := _find(script.args, "optim"):
         if flag.value != "adamw_torch_fused":
             return []
-        return [Problem(rule, "--optim adamw_torch_fused", _NO_FUSED, flag.positions, right)]
+        return [Problem(FUSED, "--optim adamw_torch_fused", flag.positions, right)]
     fused_by_default = release(frameworks.get("torch")) >= (2, 8) and release(
         frameworks.get("transformers")
     ) >= (4, 54)
     chosen = find(r"optim(izers|izer_cls_and_kwargs)?=.*") or any(
-        '"optim"' in text for text in script.argument_files.values()
+        setting.startswith("optim=") for setting, _ in _settings(script)
     )
     named = find("optim=adamw_torch_fused")
     if not find(TRAINER) or not (named or (fused_by_default and not chosen)):
         return []
     subject = str(named or "Trainer's default optimizer")
-    reads_file = len(script.args) == 1 and script.args[0].endswith(".json")
+    reads_file = len(script.args) == 1 and script.args[0] in script.argument_files
     if find(r".*\b(HfArgumentParser|TrlParser)") and not named and not reads_file:
-        return [Problem(rule, subject, _NO_FUSED, add=right)]
+        return [Problem(FUSED, subject, add=right)]
     by_hand = 'Give TrainingArguments optim="adamw_torch"'
-    return [Problem(rule, subject, _NO_FUSED, by_hand=by_hand, unfuse=True)]
+    return [Problem(FUSED, subject, by_hand=by_hand)]
 
 
-def rewrite(args: Sequence[str], found: Sequence[Problem]) -> list[str]:
+def _rewrite(args: Sequence[str], found: Sequence[Problem]) -> list[str]:
     dropped = {position for problem in found for position in problem.drop}
     kept = [arg for position, arg in enumerate(args) if position not in dropped]
     end = kept.index("--") if "--" in kept else len(kept)
     return [*kept[:end], *(arg for problem in found for arg in problem.add), *kept[end:]]
 
 
-def describe(problem: Problem, args: Sequence[str], fixing: bool) -> Notice:
-    if not (fixing and problem.fixable):
-        offer = ", or pass --fix-args" if problem.fixable else ""
-        return Notice.warning(f"{problem.subject}: {problem.cause}. {problem.fix}{offer}.")
+def _describe_fix(problem: Problem, args: Sequence[str]) -> Notice:
     edits = [
         f"dropped {shlex.join(args[at] for at in problem.drop)}" if problem.drop else "",
         f"added {shlex.join(problem.add)}" if problem.add else "",
-        "changed the optimizer to adamw_torch" if problem.unfuse else "",
     ]
-    return Notice.note(f"--fix-args {' and '.join(filter(None, edits))}: {problem.cause}.")
+    return Notice.note(f"--fix-args {' and '.join(filter(None, edits))}: {problem.remedy.cause}.")

@@ -29,9 +29,11 @@ def configure(
         return []
     if choice.engine == "jax":
         env.setdefault(_JAX, str(root / _key(host, "jax", "jaxlib")), _REASON)
-    # torch_xla can store programs from 2.2 on, and only those compiled for a TPU.
-    stores = placement.device == "tpu" and release(host.frameworks.get("torch_xla")) >= (2, 2)
-    if not choice.torch_xla or not stores or _TORCH_XLA in env:
+    # torch_xla stores a TPU's programs from 2.2 on, but from 2.8 it cannot load them again.
+    loads = (2, 2) <= release(host.frameworks.get("torch_xla")) < (2, 8)
+    if not (choice.torch_xla and placement.device == "tpu" and loads) or _TORCH_XLA in env:
+        return []
+    if script.usage.find(r".*mat_mul_precision"):  # It is no part of a program's key.
         return []
     folder = root / _key(host, "torch_xla")  # Jobs that share a host write to different parts.
     if not choice.process_per_chip:

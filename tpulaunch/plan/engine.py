@@ -58,6 +58,10 @@ class Choice:
         return self.replicates or self.spawns_itself
 
     @property
+    def uses_tpu(self) -> bool:
+        return self.torch_xla or self.jax or self.torch_tpu
+
+    @property
     def xla_without_tpu(self) -> bool:
         """Whether it uses torch_xla on CPU too. accelerate has a CPU path of its own."""
         return self.torch_xla and self.engine != "accelerate"

@@ -19,14 +19,44 @@ _READ_AT_START = (
 _TOO_LATE_ANYWAY = ("PYTHON", "LD_")
 
 
-def lift(env: Environment, preamble: Preamble) -> None:
+Values = dict[str, str | None]
+
+
+def lift(env: Environment, preamble: Preamble) -> list[Values]:
+    """Returns the lifted variables as the script has them before each write, and after the last."""
+    names = [write.name for write in preamble.literal_writes if write.name]
+    history = []
     for write in preamble.literal_writes:
+        history.append({name: env.get(name) for name in names})
         if not write.name or write.name.startswith(_TOO_LATE_ANYWAY):
             continue
         if write.value is None:
             continue  # A removal is left to the script, which may read the value first.
         reason = f"{write.where} sets it, too late for the runtime and the libraries"
         (env.setdefault if write.only_if_unset else env.set)(write.name, write.value, reason)
+    return [*history, {name: env.get(name) for name in names}]
+
+
+def as_unlifted(env: Environment, history: list[Values], writes: int = 0) -> Values:
+    """Where the script differs from the plan after that many writes. A repair stands throughout."""
+    lifted = history[-1].items()
+    then = history[min(writes, len(history) - 1)]
+    return {name: then[name] for name, value in lifted if then[name] != value == env.get(name)}
+
+
+def at_imports(env: Environment, history: list[Values], preamble: Preamble) -> dict[str, Values]:
+    """The runtime's variables are left out: the engine imports torch_xla before the script does."""
+    return {
+        entry: values
+        for entry, writes in preamble.writes_before.items()
+        if (
+            values := {
+                name: value
+                for name, value in as_unlifted(env, history, writes).items()
+                if not name.startswith(_READ_AT_START)
+            }
+        )
+    }
 
 
 def overruled(env: Environment, preamble: Preamble) -> dict[str, str]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
+from tpulaunch import patches
 from tpulaunch.job import Job
 from tpulaunch.ranges import count
 from tpulaunch.redact import Redactor, redact_args, redact_value
@@ -43,10 +44,11 @@ def _brief(value: str | None) -> str:
 class Notice:
     severity: str  # "warning" or "note"
     text: str
+    topic: str = ""  # The job does not bring it up again.
 
     @classmethod
-    def warning(cls, text: str) -> Notice:
-        return cls("warning", text)
+    def warning(cls, text: str, topic: str = "") -> Notice:
+        return cls("warning", text, topic)
 
     @classmethod
     def note(cls, text: str) -> Notice:
@@ -65,6 +67,7 @@ class Plan:
     changes: list[Change]
     notices: list[Notice]
     chip_ids: Sequence[int]  # Of the chips that the job will open, or the GPUs that it chose.
+    needs_tpu: bool  # False for a script that shows no sign of using the chips that it is given.
 
     @property
     def layout(self) -> str:
@@ -96,6 +99,7 @@ class Plan:
             "runtime": [job.runtime],
             "preload": [", ".join(libraries) or "nothing"],
             "env": [repr(change) for change in self.changes] or ["unchanged"],
+            "patches": [f"{each['name']}: {each['purpose']}" for each in shown["patches"]],
         }
         lines = [
             f"{'' if position else label:9}{text}"
@@ -123,5 +127,6 @@ class Plan:
             "preload": job.imports if job.preload else [],
             "env": [change.to_dict() for change in self.changes],
             "process_env": job.process_env,
-            "notices": [asdict(notice) for notice in self.notices],
+            "notices": [{"severity": each.severity, "text": each.text} for each in self.notices],
+            "patches": patches.describe(job),
         }

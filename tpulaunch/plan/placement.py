@@ -120,6 +120,7 @@ def _on_tpu(
         runtime.configure_xrt(env, host, devices, on_tpu=True)
         return replace(placement, processes=devices if choice.process_per_chip else 1)
 
+    metadata_is_silent = not host.metadata and not env.get("TPU_SKIP_MDS_QUERY")
     process_env = topology.repair(env, host, share, choice) if host.chips else []
     _keep_off_cpu(env, choice)
     if choice.torch_tpu:
@@ -133,6 +134,12 @@ def _on_tpu(
         threads = 1 if options.debug else host.bus.generation.threads_per_process
         placement = replace(placement, processes=len(share.ids), threads=threads)
     pod = None if share.alone else pods.of_slice(host, env)
+    if pod and metadata_is_silent:
+        text = (
+            "the metadata server did not answer, so libtpu knows this pod only from its variables. "
+            "If it has wraparound links or several slices, set TPU_TOPOLOGY_WRAP and MEGASCALE_*."
+        )
+        placement.notices.append(Notice.warning(text))
     return replace(placement, process_env=process_env, chip_ids=share.ids, pod=pod)
 
 

@@ -28,7 +28,10 @@ _PER_PROCESS = (
 )  # fmt: skip
 _LOCAL_RANK = ("PJRT_LOCAL_PROCESS_RANK", "PJRT_LOCAL_PROCESS_COUNT")
 # What else libtpu takes from metadata, and must be given once it stops asking.
-_FROM_TPU_ENV = re.compile(r"MEGASCALE_\w+|TPU_TOPOLOGY_(WRAP|ALT)|TPU_RUNTIME_METRICS_PORTS")
+_FROM_TPU_ENV = re.compile(
+    r"MEGASCALE_\w+|(TPU_TOPOLOGY_)?(WRAP|ALT)|TPU_RUNTIME_METRICS_PORTS|ENABLE_ICI_RESILIENCY"
+    r"|ENABLE_IMPROVED_REROUTE_ALLREDUCE_STRATEGY"
+)
 _WHOLE_SLICE = re.compile(r"MEGASCALE_\w+|TPU_TOPOLOGY(_WRAP|_ALT)?|HOST_BOUNDS|WRAP|ALT")
 
 
@@ -49,14 +52,18 @@ def repair(env: Environment, host: Host, share: Share, choice: Choice) -> list[d
     if choice.process_per_chip:
         for name in _PER_PROCESS:
             env.unset(name, "it describes one process, and torch_xla must set it for each")
-        return _megascale_ports(env, len(share.ids)) if tpu_slice.count > 1 else []
+        return _megascale_ports(env, host, len(share.ids)) if tpu_slice.count > 1 else []
     _fit_one_process(env, host, tpu_slice)
     return []
 
 
-def _megascale_ports(env: Environment, processes: int) -> list[dict[str, str]]:
+def _megascale_ports(env: Environment, host: Host, processes: int) -> list[dict[str, str]]:
     """Each process talks to the other slices itself, and would otherwise take the same two."""
-    base = parse_index(env.get("MEGASCALE_PORT")) or _MEGASCALE_PORT
+    known = {**(host.metadata.tpu_env if host.metadata else {}), **env.values}
+    base = parse_index(known.get("MEGASCALE_PORT")) or _MEGASCALE_PORT
+    if (coordinator := known.get("MEGASCALE_COORDINATOR_ADDRESS")) and ":" not in coordinator:
+        reason = "else each process would look for the coordinator on its own port"
+        env.set("MEGASCALE_COORDINATOR_ADDRESS", f"{coordinator}:{base}", reason)
     return [
         {"MEGASCALE_PORT": str(port), "MEGASCALE_DEBUG_PORT": str(port + 1)}
         for port in range(base, base + 2 * processes, 2)
@@ -227,3 +234,7 @@ def _fit_part_of_host(env: Environment, grid: str, address: str, reason: str) ->
     env.set("TPU_PROCESS_ADDRESSES", address, "a port of its own, beside jobs on other chips")
     env.set("TPU_PROCESS_PORT", address.partition(":")[2], "the port in TPU_PROCESS_ADDRESSES")
     env.set("CLOUD_TPU_TASK_ID", "0", "the job has 1 process")
+    if grid == format_bounds(CHIP_BOUNDS[4]):
+        env.set(
+            "ALLOW_MULTIPLE_LIBTPU_LOAD", "1", "libtpu takes 4 chips for all, and locks the host"
+        )

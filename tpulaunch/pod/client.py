@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shlex
 import socket
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -35,8 +36,13 @@ class JobPlace(NamedTuple):
 class RemoteRun:
     def __init__(self, request: Request, environ: Mapping[str, str]) -> None:
         self.request, self._runs = request, storage.runs_folder(environ)
-        self._redactor = Redactor({**environ, **request.options.env}, request.args)
+        restart_args = request.options.restart_args
+        self._redactor = Redactor(
+            {**environ, **request.options.env}, [*request.args, *restart_args]
+        )
         options = {**flags.chosen(request.options, HostOptions), "env": list(request.options.env)}
+        if restart_args:
+            options["on_restart"] = shlex.join(redact_args(restart_args))
         fields = {
             "command": [*["-m"] * request.as_module, request.target, *redact_args(request.args)],
             "cwd": os.getcwd(),

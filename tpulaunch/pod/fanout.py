@@ -39,6 +39,7 @@ class Request:
     args: Sequence[str]
     options: Options
     snapshot: Snapshot | None  # None for a rehearsal, which runs in place.
+    restarted: bool = False  # After a preemption.
 
 
 class Fanout:
@@ -126,6 +127,7 @@ class Fanout:
             "args": list(request.args),
             "options": flags.chosen(request.options, HostOptions),
             "token": token,
+            "restarted": request.restarted,
             "tied": request.snapshot is None,
             "on_cloud": bool(request.options.tpu),
         }

@@ -31,7 +31,7 @@ def main() -> None:
         folder, group = pipeline.working_folder(), Pod(**spec["pod"])
         found = script.read(spec["target"], spec["args"], folder, spec["as_module"], sys.path)
         with pipeline.prepare(found, build(Options, spec["options"]), group) as launch:
-            ending = _run(launch, group, spec["token"], spool, guest)
+            ending = _run(launch, group, spec, spool, guest)
     except LaunchError as error:
         ending = {"state": "refused", "status": REFUSED, "report": str(error)}
     if guest:
@@ -41,9 +41,9 @@ def main() -> None:
 
 
 def _run(
-    launch: pipeline.Launch, group: Pod, token: str, spool: Spool, guest: Guest | None
+    launch: pipeline.Launch, group: Pod, spec: dict[str, Any], spool: Spool, guest: Guest | None
 ) -> dict[str, Any]:
-    run = launch.open_run(prints_report=False, token=token)
+    run = launch.open_run(prints_report=False, token=spec["token"], restarted=spec["restarted"])
     if run.record:
         (spool.folder / "record").write_text(run.record.id)
 

@@ -88,5 +88,6 @@ def _decode_failure(fields: Any) -> Failure:
         last_words=str(fields["last_words"]),
         log=fields["log"] and str(fields["log"]),
         errors=tuple(map(str, errors)),
+        batch_size=int(fields.get("batch_size", 0)),
         is_local=False,
     )

@@ -23,7 +23,7 @@ class Script:
     args: Sequence[str]
     usage: Usage
     preamble: Preamble
-    argument_files: Mapping[str, str]  # The text of JSON files that its arguments name.
+    argument_files: Mapping[str, str]  # The text of JSON and YAML files that its arguments name.
     idle_functions: Sequence[str] = ()  # Set when it defines these and would do nothing.
     sent: bool = False  # It is a cell or a function, which starts from its caller's random state.
 
@@ -45,7 +45,7 @@ def read(
         args=list(args),
         usage=usage.survey(module, finder, function, skip_guard=named),
         preamble=preamble.read(module, finder, skip_guard=named),
-        argument_files=_json_files(args, cwd),
+        argument_files=_settings_files(args, cwd),
         idle_functions=() if function else entry.idle_functions(module),
     )
 
@@ -55,13 +55,14 @@ def _library_path() -> list[str]:
     return sys.path if getattr(sys.flags, "safe_path", False) else sys.path[1:]
 
 
-def _json_files(args: Sequence[str], cwd: Path) -> dict[str, str]:
+def _settings_files(args: Sequence[str], cwd: Path) -> dict[str, str]:
     files = {}
     for arg in args:
         name = arg.partition("=")[2] if arg.startswith("-") else arg
         try:
             path = cwd / name
-            if name.endswith(".json") and path.is_file() and path.stat().st_size < 65_536:
+            is_settings = name.endswith((".json", ".yaml", ".yml"))
+            if is_settings and path.is_file() and path.stat().st_size < 65_536:
                 files[name] = path.read_text("utf-8-sig", errors="replace")
         except (OSError, ValueError):
             continue

@@ -20,6 +20,7 @@ class Preamble:
     literal_writes: list[Write] = field(default_factory=list)
     computed_writes: list[Write] = field(default_factory=list)  # Conditional ones too.
     imports: list[str] = field(default_factory=list)  # Safe to make before the script runs.
+    writes_before: dict[str, int] = field(default_factory=dict)  # Literal ones, for each import.
     written_imports: list[str] = field(default_factory=list)  # Of its own top level, every one.
 
 
@@ -30,9 +31,8 @@ def read(script: Module, finder: Finder, skip_guard: bool) -> Preamble:
         reader.note_writes(module, function)
     for module, function in reader.functions:
         reader.note_imports(module, function)
-    imports = list(dict.fromkeys(reader.imports))
     written = [_entry(*pair) for node in script.tree.body for pair in script.imports(node)]
-    return Preamble(reader.literal, reader.computed, imports, written)
+    return Preamble(reader.literal, reader.computed, list(reader.imports), reader.imports, written)
 
 
 def _entry(module: str, member: str | None) -> str:
@@ -43,7 +43,7 @@ class _Reader:
     def __init__(self, finder: Finder) -> None:
         self.literal: list[Write] = []
         self.computed: list[Write] = []
-        self.imports: list[str] = []
+        self.imports: dict[str, int] = {}
         self.functions: list[tuple[Module, ast.AST]] = []
         self.unpredictable = False
         self._finder = finder
@@ -112,4 +112,4 @@ class _Reader:
             self.unpredictable |= kind == "missing" and certain
             wanted = certain or imported.partition(".")[0] in _HARMLESS_LIBRARIES
             if kind == "library" and wanted and not self.unpredictable:
-                self.imports.append(_entry(imported, member))
+                self.imports.setdefault(_entry(imported, member), len(self.literal))

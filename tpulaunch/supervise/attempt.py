@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tpulaunch.job import Job
+from tpulaunch.options import HostOptions
+from tpulaunch.ranges import count
 from tpulaunch.supervise import memory
 from tpulaunch.supervise.console import Console
 from tpulaunch.supervise.outcome import HUNG, Outcome, describe_death, signal_name
@@ -19,6 +21,7 @@ from tpulaunch.supervise.peers import Peers
 from tpulaunch.supervise.roster import Incident, Process, Roster
 from tpulaunch.supervise.stopping import StopRequests
 from tpulaunch.supervise.tree import Tree
+from tpulaunch.supervise.weights import InitialWeights
 from tpulaunch.worker.channel import Message
 
 _TICK = 0.05
@@ -35,9 +38,15 @@ class Timing:
     # After a failure: how long to listen for others like it, at least and at most.
     settle: float = 0.4
     longest_settle: float = 1.0
-    # The others are probably stuck in a collective, so they do not get the full grace.
+    # The others are probably stuck in a collective, so they get more only if it is asked for.
     grace_after_failure: float = 1.0
     lone_exit: float = 10.0  # A job's only process may run its exit handlers.
+
+    @classmethod
+    def of(cls, options: HostOptions) -> Timing:
+        if (grace := options.grace) is None:
+            return cls(options.grace_after_stop, options.hang_timeout)
+        return cls(grace, options.hang_timeout, grace_after_failure=grace, lone_exit=grace)
 
 
 class Attempt:
@@ -59,6 +68,7 @@ class Attempt:
         self._roster = Roster(job, outputs, self._tree.streams)
         self._incidents: list[Incident] = []
         self._results: dict[int, int] = {}
+        self._weights = InitialWeights()
         self._active_at = time.monotonic()
         self._terminate_at = math.inf
         self._kill_at = math.inf  # Finite once the job has been told to stop.
@@ -71,8 +81,10 @@ class Attempt:
         try:
             while not self._is_over():
                 self._step()
+            self._check_ranks_started()
         finally:
             self._tree.end()
+            self._roster.release_finished(regardless=True)
             self._collect_late_streams()
             self._outputs.drain(hurry=lambda: self._stop.signal is not None)
         failures = [incident.to_failure() for incident in self._incidents]
@@ -104,6 +116,7 @@ class Attempt:
         else:
             self._active_at = time.monotonic()
             self._handlers()[message["event"]](message)
+            self._roster.release_finished()
         if time.monotonic() >= self._terminate_at and not self._stopping:
             self._signal_all(signal.SIGTERM, self._grace_after_failure())
 
@@ -113,7 +126,11 @@ class Attempt:
             "process": self._roster.on_process,
             "rank": self._roster.on_rank,
             "importing": self._on_importing,
-            "notice": lambda message: self._console.say(message["text"]),
+            "finished": self._roster.on_finish,
+            "notice": lambda message: self._console.say_once(message["text"], message["topic"]),
+            "weights": self._on_weights,
+            "batch-size": self._on_batch_size,
+            "unpatched": lambda message: self._fail_by_own_fault(message["what"]),
             "result": lambda message: self._results.update({message["rank"]: message["fds"][0]}),
             "failed": self._on_failure,
             "exited": self._on_exit,
@@ -132,6 +149,32 @@ class Attempt:
 
     def _on_importing(self, message: Message) -> None:
         self._importing = f" while importing {message['module']}"
+
+    def _on_weights(self, message: Message) -> None:
+        if warning := self._weights.compare(message):
+            self._console.say_once(warning, "unequal-weights")
+
+    def _on_batch_size(self, message: Message) -> None:
+        if process := self._roster.processes.get(message["pid"]):
+            process.batch_size = message["size"]
+
+    def _check_ranks_started(self) -> None:
+        job, started = self._job, self._roster.count_ranks()
+        if self._incidents or self._stopping or started >= job.ranks:
+            return
+        if job.replicates:
+            self._fail_by_own_fault(
+                f"saw only {started} of the job's {count(job.ranks, 'rank')} start"
+            )
+        elif job.spawns_itself and not started and job.ranks > 1:
+            self._console.say(
+                f"warning: the script ran as one process, and never started its {job.ranks} ranks."
+            )
+
+    def _fail_by_own_fault(self, what: str) -> None:
+        own = Process(0, "tpulaunch", self._roster.launcher.source)
+        self._note(Incident(own, None, 0, os.EX_SOFTWARE, what))
+        self._kill_at = 0
 
     def _on_abandoned(self, _: Message) -> None:
         self._driver_gave_up = True
@@ -202,13 +245,14 @@ class Attempt:
         timing = self._timing
         hung = any(incident.status == HUNG for incident in self._incidents)
         alone = len(self._roster.processes) == 1 and not hung and not self._job.pod
-        return min(timing.grace, timing.lone_exit if alone else timing.grace_after_failure)
+        return timing.lone_exit if alone else timing.grace_after_failure
 
     def _signal_all(self, number: int, grace: float) -> None:
         self._kill_at = time.monotonic() + grace
         for process in self._roster.working():
             # One that has failed is already leaving, unless another rank shares it.
-            if not process.has_failed or len(process.ranks) > 1:
+            is_leaving = process.has_failed and len(process.ranks) <= 1
+            if not (is_leaving or process.has_finished):
                 process.send(number)
 
     def _check_quietly(self) -> None:
@@ -224,7 +268,7 @@ class Attempt:
 
     def _check_silence(self, silence: float) -> None:
         limit = self._timing.hang_timeout
-        if limit and not self._roster.has_ranks() and not self._job.spawns_itself:
+        if limit and not self._roster.count_ranks() and not self._job.spawns_itself:
             limit = max(limit, self._timing.startup_silence)
         if limit and silence >= limit:
             self._note_hang(limit)

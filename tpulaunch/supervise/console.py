@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tpulaunch.supervise.logfile import LogFile
+from tpulaunch.supervise.repeats import Repeats
 
 Sink = Callable[[bytes], None]
 
@@ -84,10 +85,13 @@ class Lane:
 class Writer:
     """One stream of one rank. With a prefix, it holds text back until the line is whole."""
 
-    def __init__(self, lanes: list[Lane], prefix: str = "") -> None:
+    def __init__(self, lanes: list[Lane], prefix: str = "", repeats: Repeats | None = None) -> None:
         self._lanes, self._prefix, self._held = lanes, prefix.encode(), b""
+        self.repeats = repeats
 
     def write(self, data: bytes) -> None:
+        if self.repeats:
+            data = self.repeats.drop(self, data)
         if self._prefix:
             data = self._held + data
             cut = data.rfind(b"\n") + 1
@@ -111,6 +115,7 @@ class Console:
     def __init__(self, screen: Screen, transcript: LogFile, quiet: bool = False) -> None:
         self.screen = screen
         self._quiet = quiet
+        self._said: set[str] = set()
         self._transcript = transcript
         redraws = screen.terminal_size is not None
         out, copy = Lane(screen.stdout, redraws), Lane(transcript.write)
@@ -121,11 +126,16 @@ class Console:
         self._speaker = threading.Thread(target=self._speak, daemon=True)
         self._speaker.start()
 
-    def writer(self, is_stderr: bool, prefix: str = "") -> Writer:
-        return Writer(self._stderr if is_stderr else self._stdout, prefix)
+    def writer(self, is_stderr: bool, prefix: str = "", repeats: Repeats | None = None) -> Writer:
+        return Writer(self._stderr if is_stderr else self._stdout, prefix, repeats)
 
     def say(self, text: str, aloud: bool = True) -> None:
         self._words.put((text, aloud))
+
+    def say_once(self, text: str, topic: str = "", aloud: bool = True) -> None:
+        if (topic or text) not in self._said:
+            self._said.add(topic or text)
+            self.say(text, aloud)
 
     def mention(self, text: str) -> None:
         """Say something that --quiet leaves to the transcript."""

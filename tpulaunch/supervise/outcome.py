@@ -40,6 +40,7 @@ class Failure:
     shown: bool = False  # Whether the user has already seen that output.
     log: str | None = None
     errors: Sequence[str] = ()  # The exception's class and its bases.
+    batch_size: int = 0  # What auto_find_batch_size was trying.
     is_local: bool = True  # False once it has come through the hosts' channel.
 
     @property
@@ -70,6 +71,14 @@ class Outcome:
             "failures": failures,
             "findings": findings,
         }
+
+    @property
+    def smaller_batch(self) -> int:
+        """What auto_find_batch_size should try next, or 0. It does not shrink evaluation's."""
+        first = self.failures[0]
+        too_large = any(finding.id == "hbm-oom" for finding in self.findings)
+        in_training = "in evaluation_loop" not in first.traceback
+        return first.batch_size // 2 if too_large and in_training else 0
 
     @property
     def incurable(self) -> str | None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import select
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -10,9 +12,11 @@ from pathlib import Path
 
 from tpulaunch.supervise.console import Console, Writer
 from tpulaunch.supervise.logfile import LogFile
+from tpulaunch.supervise.repeats import Repeats
 
 _TAIL_BYTES = 1 << 16
 _DRAIN_PATIENCE = 1.0
+_LINE_PATIENCE = 0.05
 
 
 class Pump(threading.Thread):
@@ -55,10 +59,21 @@ class Pump(threading.Thread):
         return data[cut:]
 
     def _read(self) -> bytes:
-        try:
-            return os.read(self._fd, 1 << 16)
-        except OSError:  # How a pseudo-terminal says that it has ended.
-            return b""
+        data = b""
+        with contextlib.suppress(OSError):  # How a pseudo-terminal says that it has ended.
+            data = os.read(self._fd, 1 << 16)
+            deadline = time.monotonic() + _LINE_PATIENCE
+            while self._awaits_end_of_line(data, deadline) and (more := os.read(self._fd, 1 << 16)):
+                data += more
+        return data
+
+    def _awaits_end_of_line(self, data: bytes, deadline: float) -> bool:
+        """An unbuffered `print` writes a line in pieces, and only whole lines can be compared."""
+        if not (data and self._writer and self._writer.repeats) or data.endswith(b"\n"):
+            return False
+        waiting = select.poll()
+        waiting.register(self._fd, select.POLLIN)
+        return (left := deadline - time.monotonic()) > 0 and bool(waiting.poll(left * 1000))
 
 
 class Source:
@@ -83,16 +98,19 @@ class Outputs:
         self._console, self._folder, self._open_log = console, folder, open_log
         self._logs: dict[str, LogFile] = {}
         self._pumps: list[Pump] = []
+        self._repeats = (Repeats(), Repeats())  # Of stdout and of stderr.
 
-    def add(self, name: str, fds: Sequence[int], shown: bool, prefix: str = "") -> Source:
+    def add(
+        self, name: str, fds: Sequence[int], shown: bool, prefix: str = "", may_repeat: bool = False
+    ) -> Source:
         """`fds` holds stdout, then stderr unless the two are one."""
         if name not in self._logs:
             self._logs[name] = self._open_log(self._folder and self._folder / f"{name}.log")
-        log = self._logs[name]
-        pumps = [
-            Pump(fd, log, self._console.writer(bool(position), prefix) if shown else None)
-            for position, fd in enumerate(fds)
-        ]
+        log, pumps = self._logs[name], []
+        for position, fd in enumerate(fds):
+            repeats = self._repeats[position] if may_repeat else None
+            writer = self._console.writer(bool(position), prefix, repeats) if shown else None
+            pumps.append(Pump(fd, log, writer))
         self._pumps += pumps
         return Source(log, pumps, shown)
 

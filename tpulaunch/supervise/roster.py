@@ -32,6 +32,9 @@ class Process:
     is_driver: bool = False
     alive: bool = True
     has_failed: bool = False
+    batch_size: int = 0  # What auto_find_batch_size is trying.
+    has_finished: bool = False
+    release: int | None = None  # A finished process waits until this pipe is closed.
     dumps: Pump | None = None
     ranks: dict[int, Rank] = field(default_factory=dict)
 
@@ -84,13 +87,15 @@ class Incident:
             shown=source.shown,
             log=str(source.log.path) if source.log.path else None,
             errors=self.errors,
+            batch_size=process.batch_size,
         )
 
 
 class Roster:
     def __init__(self, job: Job, outputs: Outputs, launcher_streams: list[int]) -> None:
         self._job, self._outputs = job, outputs
-        self._prefixed = job.shown_ranks != [0] and job.all_ranks > 1
+        self._prefixed = job.shown_ranks not in ([], [0]) and job.all_ranks > 1
+        self._may_repeat = job.shown_ranks == [] and job.device == "tpu" and job.ranks > 1
         # On a pod, what belongs to no rank is shown once, or it would come from every host.
         self._shows_rest = job.shown_ranks is None or job.host_index == 0
         source = outputs.add("launcher", launcher_streams, self._shows_rest)
@@ -119,10 +124,9 @@ class Roster:
             process.source = self._outputs.add(f"startup-{index}", streams, shown, prefix)
 
     def on_rank(self, message: Message) -> None:
-        rank, shown_ranks = message["rank"], self._job.shown_ranks
-        shown = shown_ranks is None or rank in shown_ranks
+        rank, fds, shown = message["rank"], message["fds"], message["shown"]
         prefix = f"[rank {rank}] " if self._prefixed else ""
-        source = self._outputs.add(f"rank-{rank}", message["fds"], shown, prefix)
+        source = self._outputs.add(f"rank-{rank}", fds, shown, prefix, self._may_repeat)
         self.processes[message["pid"]].ranks[rank] = Rank(message["thread"], source)
 
     def working(self) -> list[Process]:
@@ -131,8 +135,21 @@ class Roster:
         only_an_engine = self.driver if self._job.replicates else None
         return [process for process in live if process.ranks or process is not only_an_engine]
 
-    def has_ranks(self) -> bool:
-        return any(process.ranks for process in self.processes.values())
+    def count_ranks(self) -> int:
+        return len({rank for process in self.processes.values() for rank in process.ranks})
+
+    def on_finish(self, message: Message) -> None:
+        process = self.processes[message["pid"]]
+        process.has_finished, process.release = True, message["fds"][0]
+
+    def release_finished(self, regardless: bool = False) -> None:
+        """Let the processes that have finished go, unless another is still at work."""
+        spawned = [process for process in self.processes.values() if not process.is_driver]
+        at_work = any(process.alive and not process.has_finished for process in spawned)
+        for process in spawned if regardless or not at_work else ():
+            if process.release is not None:
+                os.close(process.release)
+                process.release = None
 
     def forget_vanished(self) -> None:
         """A process that its own parent reaped, as XRT's are, ends without a message."""
@@ -140,7 +157,8 @@ class Roster:
             process.alive = process.send(0)
 
     def dump_stacks(self) -> str:
-        asked = [each for each in self.processes.values() if each.alive and each.dumps]
+        live = (each for each in self.processes.values() if each.alive and each.dumps)
+        asked = [each for each in live if not each.has_finished]
         for process in asked:
             process.send(DUMP_SIGNAL)
         deadline = time.monotonic() + _DUMP_PATIENCE

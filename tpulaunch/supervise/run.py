@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
+import itertools
 import os
 import platform
 import shlex
 import socket
 import time
 from collections.abc import Container, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tpulaunch import __version__
+from tpulaunch.job import Job
 from tpulaunch.options import Options
 from tpulaunch.plan import Plan
 from tpulaunch.redact import HIDDEN, Redactor, redact_args
@@ -42,10 +44,13 @@ class Run:
         peers: Peers | None = None,
         prints_report: bool = True,  # Of the last failure. Else the door shows it in its own way.
         secret_names: Container[str] = (),
+        restarted: bool = False,  # Another launcher ran the job before, and was preempted.
     ) -> None:
+        self._restarted = restarted
         self._peers, self._prints_report = peers or Peers(), prints_report
         self._plan, self._options, self._environ = plan, options, environ
-        self._redactor = Redactor({**environ, **plan.environ}, plan.job.args, secret_names)
+        args = [*plan.job.args, *options.restart_args]
+        self._redactor = Redactor({**environ, **plan.environ}, args, secret_names)
         self._writer: records.RecordWriter | None = None
         self._log_trouble = False
         self.unrecorded = ""  # Why there is no record.
@@ -76,7 +81,7 @@ class Run:
 
     def execute(self, screen: Screen, timing: Timing | None = None) -> Outcome:
         record, options = self.record, self._options
-        timing = timing or Timing(grace=options.grace, hang_timeout=options.hang_timeout)
+        timing = timing or Timing.of(options)
         stop = self.stop
         transcript = self._open_log(record.transcript if record else None)
         self._console = Console(screen, transcript, options.quiet)
@@ -113,19 +118,28 @@ class Run:
         for change in plan.changes:
             console.mention(hide(repr(change)))
         for notice in plan.notices:
-            console.say(hide(str(notice)), notice.severity == "warning" or not self._options.quiet)
+            aloud = notice.severity == "warning" or not self._options.quiet
+            console.say_once(hide(str(notice)), notice.topic, aloud)
         if self.unrecorded:
             console.say(f"warning: {self.unrecorded}")
 
     def _attempts(self, timing: Timing, stop: StopRequests) -> Outcome:
+        job = self._as_restarted() if self._restarted else self._plan.job
         history, back_off, allowed = [], 1.0, self._options.max_restarts + 1
-        for number in range(1, allowed + 1):
+        for number in itertools.count(1):
             started, began = records.timestamp(), time.monotonic()
-            outcome = self._attempt(number, timing, stop)
+            outcome = self._attempt(job, number, timing, stop)
             history.append({"started": started, "ended": records.timestamp(), **outcome.to_dict()})
             self._update(attempts=history)
             if outcome.state != "failed":
                 break
+            if outcome.smaller_batch and not stop.signal:
+                job, allowed = replace(job, largest_batch=outcome.smaller_batch), allowed + 1
+                self._console.say(
+                    f"auto_find_batch_size: a batch of {outcome.failures[0].batch_size} does not "
+                    f"fit in a chip's memory. Starting every rank again with {job.largest_batch}."
+                )
+                continue
             reason = outcome.incurable
             is_last = bool(number == allowed or stop.signal or reason)
             self._console.say(self.report(outcome), aloud=self._prints_report or not is_last)
@@ -138,6 +152,7 @@ class Run:
             self._console.say(f"restarting in {back_off:g} s (attempt {number + 1} of {allowed})")
             stop.sleep(back_off)
             back_off = min(2 * back_off, _LONGEST_BACK_OFF)
+            job = replace(self._as_restarted(), largest_batch=job.largest_batch)
             if stop.signal:
                 outcome = Outcome("interrupted", 128 + stop.signal)
                 break
@@ -145,10 +160,14 @@ class Run:
             self._console.say(f"interrupted by {outcomes.signal_name(outcome.status - 128)}")
         return outcome
 
-    def _attempt(self, number: int, timing: Timing, stop: StopRequests) -> Outcome:
+    def _as_restarted(self) -> Job:
+        job = self._plan.job
+        return replace(job, args=[*job.args, *self._options.restart_args], restarted=True)
+
+    def _attempt(self, job: Job, number: int, timing: Timing, stop: StopRequests) -> Outcome:
         screen, record, ranks = self._console.screen, self.record, self._options.ranks
-        job = dataclasses.replace(
-            self._plan.job,
+        job = replace(
+            job,
             shown_ranks=None if ranks is None else list(ranks),
             terminal_size=screen.terminal_size and list(screen.terminal_size),
             merge_streams=screen.stderr is None,
@@ -166,7 +185,7 @@ class Run:
         from tpulaunch.supervise.autopsy import examine  # The rules load only when they are needed.
 
         command = shlex.join([job.target.argv0, *redact_args(job.args)])
-        return dataclasses.replace(outcome, findings=examine(outcome.failures[0], command))
+        return replace(outcome, findings=examine(outcome.failures[0], command))
 
     def _open_log(self, path: Path | None) -> LogFile:
         def complain(error: OSError) -> None:

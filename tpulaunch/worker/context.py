@@ -5,6 +5,7 @@ It is a global because the engines call back into the worker through pickled fun
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from tpulaunch.job import Job
@@ -30,6 +31,12 @@ def install(context: Context) -> None:
 
 def current() -> Context:
     return _installed[0]
+
+
+@functools.cache
+def notify(text: str, topic: str = "") -> None:
+    """Tell the user. The supervisor says each text, or each topic, once for the whole job."""
+    current().channel.send("notice", text=text, topic=topic)
 
 
 def inside_job() -> bool:

@@ -6,10 +6,39 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tpulaunch.job import Job
+
+_restored = threading.Event()
+_restoring = threading.Lock()
+
+
+def assign(values: Mapping[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+@contextlib.contextmanager
+def changed(values: Mapping[str, str | None]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    assign(values)
+    try:
+        yield
+    finally:
+        assign(before)
+
+
+def restore_lifted(job: Job) -> None:
+    """The runtime and the libraries have seen the script's variables. It has yet to write them."""
+    with _restoring:  # Once, however many ranks the process has.
+        if not _restored.is_set():
+            assign(job.variables_at_start)
+            _restored.set()
 
 
 def guard(job: Job) -> None:

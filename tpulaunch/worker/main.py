@@ -32,8 +32,11 @@ def main() -> int:
     install(Context(job, channel, orders))
     script.prepare_interpreter(job)
     patches.install(job)
+    if job.engine == "accelerate" and os.environ.get("USE_TORCH_XLA") == "0":
+        # accelerate before 0.28 knows no such variable. None makes the import fail.
+        sys.modules["torch_xla"] = None  # type: ignore[assignment]
     if may_preload:
-        preload.import_ahead(job.imports, channel)
+        preload.import_ahead(job, channel)
 
     order = nursery.serve(orders, channel)
     if may_preload:

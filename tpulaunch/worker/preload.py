@@ -9,13 +9,17 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Sequence
 
+from tpulaunch.job import Job
+from tpulaunch.worker import environ
 from tpulaunch.worker.channel import Channel
+from tpulaunch.worker.context import notify
 from tpulaunch.worker.keeper import START_AFRESH
 
 _TPU_FILES = ("/dev/accel", "/dev/vfio/")
 _GPU_FILES = ("/dev/nvidia", "/dev/kfd")
+# In torch 2.8, importing Inductor starts its pool of compilers, with a thread. This defers that.
+_NO_POOL = {"TORCH_WARM_POOL": "0"}
 
 
 def import_one(entry: str) -> None:
@@ -25,21 +29,22 @@ def import_one(entry: str) -> None:
     getattr(imported, name, None)
 
 
-def import_ahead(imports: Sequence[str], channel: Channel) -> None:
+def import_ahead(job: Job, channel: Channel) -> None:
     """Returns only if the process is still safe to fork; else the keeper starts another."""
     # Collecting during imports finds little, and collecting later would copy every shared page.
     gc.disable()
-    for entry in imports:
+    for entry in job.imports:
         name = entry.partition(":")[0]
         channel.send("importing", module=name)
         try:
-            import_one(entry)
+            with environ.changed({**_NO_POOL, **job.variables_at_import.get(entry, {})}):
+                import_one(entry)
             hazard = fork_hazard()
         except BaseException as error:
             hazard = f"raises {type(error).__name__}"
         if hazard:
             text = f"note: importing {name} {hazard}, so each rank starts as a fresh interpreter"
-            channel.send("notice", text=text)
+            notify(text)
             os._exit(START_AFRESH)
     gc.freeze()
     gc.enable()

@@ -47,16 +47,46 @@ def running_rank(rank: int) -> Iterator[threads.RankState]:
 
 
 def become_rank(rank: int) -> threads.RankState:
-    job = current().job
-    shown = job.shown_ranks is None or rank in job.shown_ranks
+    context, state = current(), threads.become(rank)
+    job = context.job
+    if job.shown_ranks is None or job.shown_ranks:
+        shown = job.shown_ranks is None or rank in job.shown_ranks
+    else:
+        # A TPU's rank 0 need not be its host's first, and scripts print from either.
+        is_first = context.index == 0 and job.host_index == 0 and _is_main_thread()
+        shown = rank == 0 or (job.on_xla and job.device == "tpu" and is_first)
+    _open_streams(state, shown)
+    return state
+
+
+def show_by_default() -> None:
+    """For a rank that has turned out to be one that scripts print from."""
+    state = threads.this_rank()
+    if state and not state.shown and current().job.shown_ranks == []:
+        _open_streams(state, shown=True)
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _open_streams(state: threads.RankState, shown: bool) -> None:
+    job, state.shown = current().job, shown
     readers, writers = streams.open_streams(job, shown)
-    _hand_over("rank", readers, rank=rank)
-    state = threads.become(rank)
-    if job.threads == 1 or threading.current_thread() is threading.main_thread():
+    _hand_over("rank", readers, rank=state.rank, shown=shown)
+    if job.threads == 1 or _is_main_thread():
         streams.redirect_process(writers)
     else:
         state.open_streams(writers)
-    return state
+
+
+def wait_for_other_ranks() -> None:
+    """The supervisor closes the pipe once every process has finished or gone."""
+    if not current().failed_with:
+        reader, writer = os.pipe()
+        _hand_over("finished", [writer])
+        os.read(reader, 1)
+        os.close(reader)
 
 
 @dataclass

@@ -37,6 +37,7 @@ def run(rank: int) -> None:
     else:
         sys.modules["__main__"] = module
     sys.modules["__mp_main__"] = sys.modules["__main__"]
+    environ.restore_lifted(job)
     environ.guard(job)
 
     if job.parcel is not None:

@@ -29,6 +29,7 @@ class RankState:
     thread: threading.Thread
     # A forked loader frees the other rank's thread-locals, whose destructors can wait for ever.
     kept_alive: object
+    shown: bool = False
     main: types.ModuleType | None = None
     streams: dict[str, TextIO] = field(default_factory=dict)
     handlers: dict[int, Any] = field(default_factory=dict)

@@ -3,7 +3,8 @@
 from tpulaunch.diagnose.model import Rule, Tier
 
 _DOCTOR_PRINTS = "`tpulaunch doctor` prints the exact install line, such as "
-_TORCH_PAIR = "pip install torch==2.9.0 'torch_xla[tpu]==2.9.0'"
+# torch_xla's `tpu` extra does not install on Python 3.13.
+_TORCH_PAIR = "pip install torch==2.9.0 torch_xla==2.9.0 'libtpu==0.0.21.*'"
 
 RULES = (
     Rule(

@@ -220,6 +220,17 @@ RULES = (
         handled="`run` prevents it.",
     ),
     Rule(
+        "launcher-outdated",
+        "This is tpulaunch's trouble, and not the script's: a library does not start its ranks in "
+        "the way that tpulaunch knows.",
+        "Update tpulaunch, or install a release that it was tested with. Meanwhile: "
+        'eval "$(tpulaunch env)", and then the stock launcher.',
+        ("tpulaunch…cannot patch", "tpulaunch…saw only # of the job's"),
+        confirm=r"^(?!.*goes on without it)",
+        permanent=True,
+        handled="`run` checks each patch's target, and counts the ranks.",
+    ),
+    Rule(
         "runtime-failed-to-start",
         "The TPU runtime could not start. It gives its reason in /tmp/tpu_logs.",
         "tpulaunch doctor --deep",

@@ -1,8 +1,23 @@
 """Failures once the ranks are running."""
 
 from tpulaunch.diagnose.model import Rule, Tier
+from tpulaunch.remedies import GPU_ONLY
 
 _ON_CPU = 'Rerun on CPU for the real error: CUDA_VISIBLE_DEVICES="" python {script}'
+_GPU_ONLY = {
+    "bitsandbytes": (
+        "No package metadata was found for bitsandbytes",
+        "ImportError: …quantization requires…bitsandbytes",
+        "ImportError: …need to install…bitsandbytes",
+        "No GPU found. A GPU is needed for quantization",
+    ),
+    "FlashAttention": ("FlashAttention# has been toggled on, but it cannot be used",),
+    "DeepSpeed": (
+        "DeepSpeed is not available",
+        "DeepSpeed is not installed",
+        "No package metadata was found for…deepspeed",
+    ),
+}
 
 RULES = (
     Rule(
@@ -40,7 +55,7 @@ RULES = (
     Rule(
         "fp16-on-tpu",
         "fp16 training needs a GPU.",
-        "Drop --fp16, or use tpulaunch run --fix-args. bf16 works on a TPU, but accelerate then "
+        "Drop --fp16, or use tpulaunch run. bf16 works on a TPU, but accelerate then "
         "makes the weights bf16 too.",
         (
             "FP16 Mixed precision training with AMP or APEX",
@@ -49,15 +64,41 @@ RULES = (
             "fp16 mixed precision is not supported",
         ),
         permanent=True,
-        handled="`run` warns, and `--fix-args` drops it.",
+        handled="`run` turns it off.",
+    ),
+    Rule(
+        "tf32-on-tpu",
+        "tf32 is a mode of NVIDIA's newer GPUs.",
+        "Drop --tf32, or use tpulaunch run.",
+        ("tf32 requires Ampere",),
+        permanent=True,
+        handled="`run` turns it off.",
+    ),
+    Rule(
+        "mixed-dtypes",
+        "Attention was given both bf16 and fp32 tensors. Autocast on XLA does not cast its inputs.",
+        'Load the model with attn_implementation="eager", or drop --bf16.',
+        ("Expected query, key, and value to have the same dtype",),
+        permanent=True,
+    ),
+    *(
+        Rule(
+            "gpu-only-library",
+            f"{library} does not run on a TPU, and is missing or unusable here.",
+            f"On a GPU, install it. On a TPU: {GPU_ONLY[library]}",
+            patterns,
+            permanent=True,
+            handled="`run` and `doctor` warn before the model loads.",
+        )
+        for library, patterns in _GPU_ONLY.items()
     ),
     Rule(
         "fused-optimizer",
         "torch's fused optimizer, Trainer's default from torch 2.8, refuses XLA tensors.",
-        'Add --optim adamw_torch (or optim="adamw_torch"), or use tpulaunch run --fix-args.',
+        'Add --optim adamw_torch (or optim="adamw_torch"), or use tpulaunch run.',
         ("fused=True requires all the params",),
         permanent=True,
-        handled="`run` warns, and `--fix-args` changes it.",
+        handled="`run` unfuses it.",
     ),
     Rule(
         "hub-kernels-on-xla",
@@ -71,19 +112,25 @@ RULES = (
         "torch-compile-backend",
         "torch.compile's default backend, Inductor, could not compile this. It never can for XLA "
         "devices.",
-        'On a TPU, add --torch_compile_backend openxla (or backend="openxla"); or drop '
-        "--torch_compile.",
-        ("InductorError", "LoweringException", "backend='inductor' raised"),
+        "Drop --torch_compile and its backend, or the call of torch.compile; or, on a TPU, use "
+        "tpulaunch run. accelerate does not take the backend openxla.",
+        (
+            "InductorError",
+            "LoweringException",
+            "backend='inductor' raised",
+            "'OPENXLA' is not a valid DynamoBackend",
+        ),
         permanent=True,
-        handled="`run` warns, and `--fix-args` adds the backend.",
+        handled="`run` turns it off.",
     ),
     Rule(
         "gradient-checkpointing-on-xla",
         "torch.utils.checkpoint looks for a torch.xla module, which does not exist.",
-        "Drop --gradient_checkpointing, or use torch_xla.utils.checkpoint.checkpoint.",
+        "Use tpulaunch run without --no-remedies, or call torch_xla.utils.checkpoint.checkpoint; or "
+        "set gradient_checkpointing=False, which TRL has on by default.",
         ("module 'torch' has no attribute 'xla'",),
         permanent=True,
-        handled="`run` warns.",
+        handled="`run` uses torch_xla's own function.",
     ),
     Rule(
         "fsdp-load-error",

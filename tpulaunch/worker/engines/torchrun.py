@@ -14,7 +14,7 @@ from typing import Any
 
 from tpulaunch.job import Job
 from tpulaunch.worker import pool, script
-from tpulaunch.worker.context import current
+from tpulaunch.worker.context import current, notify
 from tpulaunch.worker.engines import ranks
 from tpulaunch.worker.rank import running_rank
 
@@ -43,8 +43,9 @@ def supervise(job: Job) -> None:
         import torch
 
         if (usable := torch.cuda.device_count()) < job.processes:
-            text = f"warning: torch can use {usable} of the {job.processes} GPUs. Check nvidia-smi."
-            current().channel.send("notice", text=text)
+            notify(
+                f"warning: torch can use {usable} of the {job.processes} GPUs. Check nvidia-smi."
+            )
 
 
 @dataclass

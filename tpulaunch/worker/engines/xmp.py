@@ -16,9 +16,9 @@ from typing import Any
 
 from tpulaunch.job import Job
 from tpulaunch.worker import pool, preload, script, threads
-from tpulaunch.worker.context import current
+from tpulaunch.worker.context import current, notify
 from tpulaunch.worker.engines import ranks
-from tpulaunch.worker.rank import attach_process, running_rank
+from tpulaunch.worker.rank import attach_process, running_rank, wait_for_other_ranks
 
 
 def drive(job: Job) -> None:
@@ -55,8 +55,7 @@ def supervise(pjrt: Any) -> None:
         if nprocs == 1 and not job.replicates:
             return spawn(fn, nprocs, start_method, args)
         if nprocs not in (None, job.ranks, job.processes) and not job.replicates:
-            text = f"note: nprocs={nprocs} ignored: torch_xla runs on one device or on all of them"
-            current().channel.send("notice", text=text)
+            notify(f"note: nprocs={nprocs} ignored: torch_xla runs on one device or on all of them")
         return spawn(fn, None, start_method, args)
 
     pjrt.spawn = spawn_on_every_chip
@@ -75,6 +74,8 @@ class _Processes(contextlib.nullcontext["_Processes"]):
         if job.rehearses_xla:  # On CPU, torch_xla would start one process.
             function = functools.partial(_rehearse, function, ranks.meeting_point(job))
             indices = range(job.processes)
+        elif job.device == "tpu":
+            function = functools.partial(_stay_to_the_end, function)
         tasks = [functools.partial(function, index) for index in indices]
         if not tasks:
             import torch_xla
@@ -85,6 +86,13 @@ class _Processes(contextlib.nullcontext["_Processes"]):
         results = pool.run_forked(tasks) if self._forks else pool.run_fresh(tasks)
         # torch_xla wants results by ordinal, even from a process that left by os._exit(0).
         return [result or {-1 - index: None} for index, result in enumerate(results)]
+
+
+def _stay_to_the_end(function: Callable[[int], Any], index: int) -> Any:
+    """As the stock pool's processes do. libtpu may abort the slice when one of them goes."""
+    result = function(index)
+    wait_for_other_ranks()
+    return result
 
 
 def _rehearse(function: Callable[..., Any], meeting_point: tuple[str, int], index: int) -> Any:

@@ -1,0 +1,204 @@
+"""Provoke each failure from the real libraries, follow each fix, and see the job succeed."""
+
+import io
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, field
+
+import pytest
+
+from rig import needs
+from rig.project import CLASSIFY, TWO_CHIPS, fake_host
+from tpulaunch.diagnose import logtext
+from tpulaunch.diagnose.explain import explain
+from tpulaunch.diagnose.rules import RULES
+
+PYTHON, RUN = "python train.py", "tpulaunch run train.py"
+XLA = "import torch, torch_xla, torch_xla.core.xla_model as xm\n"
+XMP = XLA + "import torch_xla.distributed.xla_multiprocessing as xmp\n"
+MAIN = "def main(index=0): pass\nif __name__ == '__main__':\n    "
+TRAINER = CLASSIFY.read_text()
+TRAINS = "train.py --output_dir out --max_steps 1"
+STOCK_TRAINER = f"tpulaunch run --no-remedies --chips 1 {TRAINS} --optim adamw_torch"
+ONE_CHIP = fake_host("v5litepod-1", "env")
+UNPRIVILEGED = "setpriv --bounding-set -all --inh-caps -all"
+
+
+@dataclass
+class Fix:
+    """`says` is what the advice must say. It takes the place of `{}` in `line`."""
+
+    says: str
+    line: str = ""  # Else the one that failed.
+    edit: tuple[str, str] | None = None  # Of the script.
+
+
+@dataclass
+class Failure:
+    rule: str
+    source: str
+    fixes: list[Fix]
+    line: str = PYTHON
+    on: list = field(default_factory=list)
+    before: str = ""  # Run before every line.
+    marks: tuple = ()
+
+
+USE_RUN = Fix("tpulaunch run", RUN)
+FAILURES = [
+    # Chips and the host.
+    Failure("device-permission", XLA + "xm.is_master_ordinal()",
+        [Fix("sudo chmod a+rw /dev/vfio/0", f"{{}}; {UNPRIVILEGED} {RUN}")],
+        f"{UNPRIVILEGED} {RUN}", ONE_CHIP, before="chmod 0 /dev/vfio/0"),
+    Failure("tpu-device-busy", XLA + "xm.is_master_ordinal()",
+        [Fix("tpulaunch doctor --kill-holders", f"echo y | {{}}; {RUN}")],
+        f"{RUN}; status=$?; kill $!; exit $status", ONE_CHIP, before="sleep 99 </dev/vfio/0 &>/dev/null &"),
+    Failure("shm-too-small", "import torch\n"
+        "list(torch.utils.data.DataLoader(torch.ones(2, 10**6), num_workers=1, timeout=0))",
+        [Fix("num_workers=0", edit=("num_workers=1", "num_workers=0"))],
+        on=ONE_CHIP, before="mount -t tmpfs -o size=1m none /dev/shm"),
+    Failure("disk-full", "open('/tmp/tpu_logs/model', 'wb', 0).write(b'x')",
+        [Fix("rm -rf /tmp/tpu_logs/*", f"{{}}; {PYTHON}")], on=ONE_CHIP,
+        before="mount -t tmpfs -o size=1m none /tmp/tpu_logs || exit 0; yes &>/tmp/tpu_logs/old"),
+
+    # Installed packages.
+    Failure("torch-xla-api-drift", XLA + "xm.xrt_world_size()",
+        [Fix("torch_xla.runtime.world_size()", edit=("xm.xrt_", "torch_xla.runtime."))]),
+    Failure("unknown-libtpu-flag", "import jax; jax.devices('cpu')",
+        [Fix("Remove xla_made_up", f"XLA_FLAGS= {PYTHON}")], f"XLA_FLAGS=--xla_made_up=1 {PYTHON}"),
+    Failure("missing-module", "", [Fix("run from the folder that holds it", "python -m train")],
+        "cd / && python -c 'import train'"),
+
+    # Starting the ranks.
+    Failure("worker-addresses-mismatch", XMP + MAIN + "xmp.spawn(main, start_method='fork')",
+        [USE_RUN, Fix("unset TPU_PROCESS_ADDRESSES CLOUD_TPU_TASK_ID", f"{{}}; {PYTHON}")],
+        on=fake_host("v3-8"), marks=(needs.libtpu,)),
+    Failure("worker-hostnames-invalid", XLA + "xm.is_master_ordinal()", [USE_RUN],
+        on=ONE_CHIP, before="export TPU_WORKER_HOSTNAMES='WARNING: no hosts'", marks=(needs.libtpu,)),
+    Failure("bad-tpu-variable", XMP + MAIN + "xmp.spawn(main, start_method='fork')",
+        [USE_RUN, Fix('eval "$(tpulaunch env)"', f"{{}}; {PYTHON}")],
+        on=ONE_CHIP, before="export PJRT_DEVICE=TPU TPU_PROCESS_BOUNDS=2,2,1,2"),
+    Failure("pjrt-device-unset", XMP + MAIN + "xmp.spawn(main, start_method='fork')",
+        [USE_RUN, Fix("export PJRT_DEVICE=TPU", f"{{}}; {PYTHON}")],
+        on=ONE_CHIP, before="export PJRT_SELECT_DEFAULT_DEVICE=0"),
+    Failure("nprocs-unsupported", XMP + MAIN + "xmp.spawn(main, nprocs=8, start_method='fork')",
+        [USE_RUN, Fix("nprocs=None", edit=("nprocs=8", "nprocs=None"))]),
+    Failure("runtime-initialized-before-spawn",
+        XMP + MAIN + "torch_xla.device(); xmp.spawn(main, start_method='fork')",
+        [Fix("tpulaunch run train.py:FUNCTION", f"{RUN}:main"),
+         Fix("Move every device call", edit=("torch_xla.device(); ", ""))]),
+    Failure("notebook-function-not-importable",
+        XMP + "import tpulaunch\ndef main(index): pass\nxmp.spawn(main)",
+        [Fix("tpulaunch.launch(fn)", edit=("xmp.spawn", "tpulaunch.launch"))], 'python -c "$(cat train.py)"'),
+    Failure("unpicklable-object", XMP + "import tpulaunch\n" + MAIN + "xmp.spawn(lambda index: 0)",
+        [Fix("tpulaunch.launch(fn)", edit=("xmp.spawn", "tpulaunch.launch")),
+         Fix("at the top level", edit=("lambda index: 0", "main, start_method='fork'"))]),
+    Failure("entry-point-not-found", "import accelerate; accelerate.Accelerator()", [USE_RUN],
+        "accelerate launch --tpu train.py"),
+    Failure("entry-point-not-found", "", [Fix("Check the script's path", RUN)],
+        "accelerate launch --tpu --main_training_function=main gone.py"),
+    Failure("arguments-break-in-workers", "import argparse; argparse.ArgumentParser().parse_args()",
+        [USE_RUN], "python -m torch.distributed.launch train.py"),
+    Failure("arguments-break-in-workers", XMP + "from absl import app, flags\n"
+        "X = flags.DEFINE_bool('x', 0, '')\ndef work(index): X.value\n"
+        "if __name__ == '__main__': app.run(lambda _: xmp.spawn(work))",
+        [Fix("tpulaunch run", RUN)], on=ONE_CHIP, before="export PJRT_DEVICE=TPU"),
+    Failure("bad-arguments", "import argparse; argparse.ArgumentParser().parse_args()",
+        [Fix("--help", f"{PYTHON} {{}}")], f"{PYTHON} -x"),
+    Failure("port-in-use", "import socket, torch.distributed as dist\n"
+        "s = socket.create_server(('::', 0), family=socket.AF_INET6, dualstack_ipv6=True)\n"
+        "dist.TCPStore('localhost', s.getsockname()[1], 1, True)",
+        [Fix("choose another port", edit=("s.getsockname()[1]", "0"))]),
+    Failure("jax-distributed-init-late", "import jax; jax.devices(); jax.distributed.initialize()",
+        [USE_RUN], before="export JAX_PLATFORMS=cpu"),
+    Failure("spmd-with-multiprocess", XLA + MAIN + "torch_xla.runtime.use_spmd(); torch_xla.launch(main)",
+        [Fix("Drop the spawn", edit=("torch_xla.launch(main)", "main()"))]),
+
+    # Training.
+    Failure("hbm-oom", TRAINER,
+        [Fix("Halve the per-device batch size", f"tpulaunch run {TRAINS} --per_device_train_batch_size 4")],
+        f"tpulaunch run {TRAINS}", TWO_CHIPS, before="export ROWS_THAT_FIT=4"),
+    Failure("fp16-on-tpu", TRAINER, [Fix("Drop --fp16", STOCK_TRAINER)], f"{STOCK_TRAINER} --fp16", TWO_CHIPS),
+    Failure("tf32-on-tpu", TRAINER, [Fix("Drop --tf32", STOCK_TRAINER)], f"{STOCK_TRAINER} --tf32 1", TWO_CHIPS),
+    Failure("mixed-dtypes", XLA + "import transformers as t\n"
+        "config = t.LlamaConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1, num_attention_heads=1)\n"
+        "model = t.AutoModel.from_config(config, attn_implementation='sdpa').to('xla')\n"
+        "with torch.autocast('xla', torch.bfloat16): model(torch.arange(4, device='xla')[None])",
+        [Fix('attn_implementation="eager"', edit=("sdpa", "eager"))]),
+    Failure("gpu-only-library", "import transformers as t\n"
+        "t.AutoModel.from_config(t.LlamaConfig(num_hidden_layers=0, vocab_size=8),"
+        " attn_implementation='flash_attention_2')",
+        [Fix('attn_implementation="sdpa"', edit=("flash_attention_2", "sdpa"))]),
+    Failure("gpu-only-library", TRAINER, [Fix('optim="adafactor"', f"{STOCK_TRAINER} --optim adafactor")],
+        f"{STOCK_TRAINER} --optim paged_adamw_8bit", TWO_CHIPS),
+    Failure("gpu-only-library", TRAINER, [Fix("Drop it", STOCK_TRAINER)],
+        f"{STOCK_TRAINER} --deepspeed zero.json", TWO_CHIPS),
+    Failure("fused-optimizer", XLA + "p = torch.ones(1, device='xla', requires_grad=True)\n"
+        "p.sum().backward(); torch.optim.AdamW([p], fused=True).step()",
+        [Fix("tpulaunch run", "tpulaunch run --simulate v5e-1 train.py")]),
+    Failure("hub-kernels-on-xla", XLA + "import kernels\n"
+        "kernels.kernelize(torch.nn.Linear(2, 2), device='xla', mode=kernels.Mode.TRAINING)", []),
+    Failure("torch-compile-backend",
+        XLA + "torch.compile(torch.nn.Linear(2, 2).to('xla'))(torch.ones(2, 2, device='xla'))",
+        [Fix("tpulaunch run", "tpulaunch run --simulate v5e-1 train.py"),
+         Fix("the call of torch.compile", edit=("torch.compile", ""))]),
+    Failure("gradient-checkpointing-on-xla", XLA + "from torch.utils.checkpoint import checkpoint\n"
+        "checkpoint(abs, torch.ones(1, device='xla', requires_grad=True), use_reentrant=True).backward()",
+        [Fix("tpulaunch run", "tpulaunch run --simulate v5e-1 train.py"),
+         Fix("torch_xla.utils.checkpoint", edit=("torch.utils", "torch_xla.utils"))]),
+    Failure("rendezvous-not-reached", XLA + "import time\n"
+        "xm.rendezvous('save') if xm.is_master_ordinal() else time.sleep(999)",
+        [Fix("on all ranks", RUN, ("xm.is_master_ordinal()", "True"))],
+        "tpulaunch run --hang-timeout 3 train.py", TWO_CHIPS),
+
+    # Their advice is where to look, and no change to the job.
+    Failure("broken-process-pool", XMP + "import os; xmp.spawn(os._exit, start_method='fork')", []),
+    Failure("unrecognised-error", "len(3)", [], "torchrun --nproc-per-node=3 --master-addr=127.0.0.1 train.py"),
+    Failure("coordinator-timeout",
+        "import jax; jax.distributed.initialize('127.0.0.1:9', 2, 1, initialization_timeout=1)", []),
+    Failure("pod-ssh-failure", "", [], "ssh -F /dev/null -p 9 127.0.0.1"),
+]  # fmt: skip
+
+NOT_PROVOKED = {
+    "needs a real chip": "libtpu-lockfile-stale container-without-tpu-access tpu-not-visible "
+    "memlock-too-low tpu-logs-permission huge-pages-off runtime-failed-to-start",
+    "needs a GPU": "fork-after-device-init notebook-launcher-misses-tpu fsdp-load-error cuda-device-assert",
+    "needs a cloud": "no-internet tpu-preempted zone-stockout quota-exceeded startup-script-failure",
+    "an install line, which resolve_installs.py resolves": "torch-xla-abi-mismatch libtpu-too-new-for-chip "
+    "libtpu-version-mismatch framework-too-old-for-chip tensorflow-grabs-tpu outdated-install-recipe xrt-leftovers",
+    "the fix depends on the user's own job": "host-oom-kill nan-loss",
+    "test_failure.py shows what `run` reports": "native-crash child-failed",
+    "test_patches.py provokes it": "launcher-outdated",
+    "test_pod.py follows its advice": "pod-partial-launch",
+    "depends on how Python was built": "libpython-missing",
+}  # fmt: skip
+
+
+def test_no_rule_is_forgotten():
+    provoked, excused = {each.rule for each in FAILURES}, " ".join(NOT_PROVOKED.values()).split()
+    assert sorted([*provoked, *excused]) == sorted({rule.id for rule in RULES})
+
+
+@needs.torch_xla
+@pytest.mark.parametrize(
+    "failure", [pytest.param(each, id=each.rule, marks=each.marks) for each in FAILURES]
+)
+def test_a_real_failure_is_recognised_and_each_fix_cures_it(project, failure):
+    def attempt(source, line, status):
+        shutil.rmtree(project / "out", ignore_errors=True)
+        project.write("train.py", source)
+        shell = ["bash", "-c", f'sudo() {{ "$@"; }}\n{failure.before}\n{line}']
+        path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+        environ = {"PATH": path, "TPU_LOG_DIR": "disabled"}
+        job = project.spawn([*failure.on, *shell], stderr=subprocess.STDOUT, env=environ)
+        return project.finish(job, status).stdout
+
+    log = attempt(failure.source, failure.line, status=None)
+    errors = [f for f in explain(logtext.pieces(io.BytesIO(log.encode()))) if f.severity == "error"]
+    assert [each.id for each in errors[:1]] == [failure.rule], log[-3000:]
+    for fix in failure.fixes:
+        assert fix.says in errors[0].fix or f"fix: {fix.says}" in log, errors[0].fix
+        source = failure.source.replace(*fix.edit) if fix.edit else failure.source
+        attempt(source, fix.line.replace("{}", fix.says) or failure.line, status=0)

@@ -1,0 +1,108 @@
+"""The table of patches fits the libraries, and a library that it does not fit is named."""
+
+import json
+import sys
+
+import pytest
+
+from rig import needs
+from rig.hosts import kaggle
+from rig.project import TWO_CHIPS
+from tpulaunch import patches
+from tpulaunch.host.packages import release
+
+MISSING_TARGETS = """
+import importlib, importlib.metadata, importlib.util, json, operator
+from tpulaunch import patches
+from tpulaunch.host.packages import release
+
+missing, versions = [], {}
+for patch in patches.PATCHES:
+    if not importlib.util.find_spec(patch.module.partition(".")[0]):
+        continue
+    if patch.library not in ("python", "lightning_fabric"):
+        versions[patch.library] = importlib.metadata.version(patch.library)
+    if not patch.suits(release(versions.get(patch.library))):
+        continue
+    for target in patch.targets.split():
+        try:
+            operator.attrgetter(target)(importlib.import_module(patch.module))
+        except (AttributeError, ImportError):
+            missing.append([patch.name, target])
+print(json.dumps([missing, versions]))
+"""
+# A sitecustomize.py that makes a library look like a later release.
+CHANGES = """
+from tpulaunch.worker.hooks import after_import
+after_import({module!r}, lambda module: exec({change!r}, {{"module": module}}))
+"""
+
+
+def run_with(project, module, change, *words, **options):
+    project.write("hooks/sitecustomize.py", CHANGES.format(module=module, change=change))
+    path = {"PYTHONPATH": f"{project / 'hooks'}:{project.env['PYTHONPATH']}"}
+    return project.run(*words, env=path, **options)
+
+
+@pytest.mark.image
+@pytest.mark.launch
+@needs.package("torch_xla")
+def test_every_target_exists_and_these_releases_are_listed_as_tested(project):
+    listing = project.finish(project.spawn([sys.executable, "-c", MISSING_TARGETS])).stdout
+    missing, versions = json.loads(listing.splitlines()[-1])
+    assert missing == [] and {"torch", "torch_xla", "accelerate"} <= versions.keys()
+    for library, version in versions.items():
+        assert release(version)[:2] in [release(each)[:2] for each in patches.TESTED[library]]
+
+
+def test_a_dry_run_lists_those_that_apply(machine):
+    def names(kind, source, **options):
+        plan = machine(kind, kaggle(kind)).plan(source, **options)
+        listed = [each["name"] for each in plan.to_dict()["patches"]]
+        assert all(f"{name}: " in plan.describe() for name in listed)
+        return set(listed)
+
+    usual = names("v5litepod-8", "accelerate")
+    assert {"spawn", "accelerate-launch", "fused-optimizer"} <= usual
+    assert "broadcast-weights" in names("v3-8", "accelerate") - usual
+    assert "fused-optimizer" not in names("v5litepod-8", "accelerate", no_remedies=True)
+    assert "jax-initialize" in names("v5litepod-8", "jax") - usual
+
+
+@pytest.mark.launch
+@needs.package("torch")
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("del module.start_processes", "local_elastic_agent.start_processes"),
+        (
+            "import types; start = module.LocalElasticAgent._start_workers; "
+            "module.LocalElasticAgent._start_workers = types.FunctionType(start.__code__, {**vars(module)})",
+            "saw only 0 of the job's 1 rank start",
+        ),
+    ],
+    ids=["gone", "bypassed"],
+)
+def test_a_required_patch_that_fails_is_tpulaunchs_trouble(project, change, message):
+    project.write("train.py", "import torch.distributed as dist\ndist.init_process_group('gloo')")
+    agent = "torch.distributed.elastic.agent.server.local_elastic_agent"
+    said = run_with(project, agent, change, "--max-restarts", 1, "train.py", status=70).stderr
+    assert message in said and "[launcher-outdated]" in said
+    assert "Traceback" not in said and "restarting in" not in said
+
+
+@pytest.mark.launch
+@needs.package("torch_xla")
+def test_an_optional_patch_is_skipped_with_a_note(project):
+    project.write("train.py", "import torch_xla.runtime as xr\nprint(xr.world_size())")
+    words = ["--simulate", "v5e-4", "--chips", 2, "train.py"]
+    result = run_with(project, "torch.optim", "del module.Adagrad", *words)
+    assert result.stderr.count("it has no torch.optim.Adagrad") == 1
+    assert result.stdout.endswith("2\n")
+
+
+@pytest.mark.launch
+@needs.torch_xla
+def test_a_script_that_never_reaches_its_spawn_is_pointed_out(project):
+    project.write("train.py", "import sys, torch_xla\nif sys.argv[1:]: torch_xla.launch(print)")
+    assert "never started its 2 ranks" in project.run("train.py", on=TWO_CHIPS).stderr

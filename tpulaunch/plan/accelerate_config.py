@@ -1,0 +1,45 @@
+"""What becomes of an accelerate config on a TPU, where `accelerate launch` uses little of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tpulaunch.host.variables import is_true
+from tpulaunch.plan.environment import Environment
+from tpulaunch.plan.model import Notice
+from tpulaunch.remedies import gpu_warning
+
+_HONOURED = ("compute_environment", "debug", "downcast_bf16", "main_training_function")
+# Values that ask for nothing, and settings that matter only beside another.
+_IDLE = ("", "no", "none", "false", "0", "all", "static", "{}", "[]")
+_SECONDARY = ("machine_rank", "main_process_ip", "main_process_port", "same_network")
+
+
+def export_bf16(env: Environment, config: Mapping[str, Any]) -> None:
+    """accelerate sets it just before it spawns, and preloaded libraries would have read it."""
+    if config.get("mixed_precision") == "bf16":
+        downcast = is_true(str(config.get("downcast_bf16")))
+        name = "XLA_DOWNCAST_BF16" if downcast else "XLA_USE_BF16"
+        env.set(name, "1", "the accelerate config asks for bf16")
+
+
+def set_aside(config: Mapping[str, Any], ranks: int, hosts: int) -> list[Notice]:
+    fitting = {
+        "distributed_type": ("TPU", "XLA"),
+        "mixed_precision": ("bf16",),
+        "num_processes": (ranks,),
+        "num_machines": (hosts,),
+    }
+    unused = [
+        name if isinstance(value, dict | list) else f"{name}: {value!s:.40}"
+        for name, value in config.items()
+        if name not in (*_HONOURED, *_SECONDARY)
+        and str(value).lower() not in _IDLE
+        and value not in fitting.get(name, ())
+    ]
+    text = f"on a TPU these settings of the accelerate config are set aside: {', '.join(map(str, unused))}."
+    notices = [Notice.warning(text)] * bool(unused)
+    if config.get("distributed_type") == "DEEPSPEED":
+        notices.append(Notice.warning(gpu_warning("DeepSpeed", "the config"), "DeepSpeed"))
+    return notices

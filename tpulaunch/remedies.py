@@ -1,0 +1,68 @@
+"""Settings that cannot work on XLA. The plan finds them in arguments, and the job where they are read."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Remedy:
+    rule: str  # Its id in the troubleshooting rules.
+    change: str
+    cause: str
+
+    @property
+    def notice(self) -> str:
+        return f"note: {self.change}: {self.cause}."
+
+
+FP16 = Remedy(
+    "fp16-on-tpu",
+    "fp16 is turned off, and the weights stay fp32",
+    "TPUs do not train in fp16. bf16 is not put in its place, because on a TPU accelerate would "
+    "make the weights themselves bf16",
+)
+TF32 = Remedy("tf32-on-tpu", "tf32 is turned off", "it is a mode of NVIDIA's GPUs")
+COMPILE = Remedy(
+    "torch-compile-backend",
+    "torch.compile is turned off",
+    "Inductor cannot compile for XLA, which compiles every step anyway",
+)
+FUSED = Remedy(
+    "fused-optimizer", "the optimizer runs unfused", "the fused optimizer refuses XLA tensors"
+)
+CHECKPOINT = Remedy(
+    "gradient-checkpointing-on-xla",
+    "gradient checkpointing uses torch_xla.utils.checkpoint",
+    "torch's own function fails on XLA, and would save no memory there",
+)
+
+# They run the traced operations as they are.
+HARMLESS_BACKENDS = ("no", "eager", "aot_eager")
+
+# What has no remedy, and what to use in its place.
+GPU_ONLY = {
+    "bitsandbytes": "Load the model in bf16 and train it with LoRA; in place of an 8-bit or paged "
+    'optimizer, use optim="adafactor".',
+    "FlashAttention": 'Use attn_implementation="sdpa" or "eager".',
+    "DeepSpeed": 'Drop it. To shard the model, use fsdp="full_shard" with an fsdp_config that '
+    'sets "xla" and "xla_fsdp_v2".',
+}
+_GPU_SETTINGS = {
+    "bitsandbytes": r"(load_in_[48]bit|use_8bit_adam)=(true|1)"
+    r"|optim=(?!.*torch)(paged_\w+|\w+_bnb\w*|\w+_8bit)|import bitsandbytes\b.*",
+    "FlashAttention": r"_?attn_implementation=.*flash[_-](attention_|attn).*"
+    r"|use_flash_attention_2=(true|1)|import flash_attn\b.*",
+    "DeepSpeed": r"deepspeed=(?!(none|null|false|\.\.\.)?$).*|import deepspeed\b.*",
+}
+
+
+def gpu_library(setting: str) -> str | None:
+    """The library of `GPU_ONLY` that `name=value` or `import name` asks for."""
+    matches = (name for name, text in _GPU_SETTINGS.items() if re.fullmatch(text, setting.lower()))
+    return next(matches, None)
+
+
+def gpu_warning(library: str, subject: str) -> str:
+    return f"{subject} needs {library}, which does not run on a TPU. {GPU_ONLY[library]}"

@@ -3,20 +3,25 @@ PYTHON ?= python3
 VENVS := .venvs
 UV := $(VENVS)/uv/bin/uv
 CURRENT := $(VENVS)/current
-KAGGLE := $(VENVS)/kaggle2023
 TORCH_TPU := $(VENVS)/torch-tpu
 BARE := $(VENVS)/bare
 DEMO := $(VENVS)/demo
+# The images that people have. Each is pinned in tests/requirements-IMAGE.txt.
+IMAGES := kaggle colab kaggle-2023
+PYTHON_OF_kaggle := 3.12
+PYTHON_OF_colab := 3.13
+PYTHON_OF_kaggle-2023 := 3.10
 PYTEST = python -m pytest $(PYTEST_ARGS)
 
 .PHONY: demo test lint bench docs core clean with-libtpu
-.PHONY: test-launch test-one-host test-many-hosts test-kaggle-2023 test-torch-tpu
+.PHONY: test-launch test-one-host test-many-hosts test-torch-tpu test-installs
+.PHONY: $(IMAGES:%=test-%) $(IMAGES:%=bench-%)
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/tpulaunch run --simulate v5e-8 examples/train_jax.py
 
 test: lint $(BARE)
-	$(MAKE) --jobs 2 --keep-going with-libtpu test-launch test-many-hosts test-kaggle-2023
+	$(MAKE) --jobs 2 --keep-going with-libtpu test-launch test-many-hosts $(IMAGES:%=test-%) test-installs
 
 # One after the other, because both start libtpu on this machine's /tmp, where it takes a lock.
 with-libtpu:
@@ -37,18 +42,26 @@ test-many-hosts: $(CURRENT)/ready $(BARE)
 	$(CURRENT)/bin/$(PYTEST) -m hosts
 
 ifeq ($(shell uname -sm),Linux x86_64)
-test-kaggle-2023: $(KAGGLE)/ready
-	$(KAGGLE)/bin/$(PYTEST) -m launch
+$(IMAGES:%=test-%): test-%: $(VENVS)/%/ready
+	$(VENVS)/$*/bin/$(PYTEST) -m image
+
+# Not under pytest, which has no network.
+test-installs: $(CURRENT)/ready
+	$(CURRENT)/bin/python tests/resolve_installs.py $(UV)
 
 test-torch-tpu: $(TORCH_TPU)/ready $(BARE)
 	$(TORCH_TPU)/bin/$(PYTEST) -m torch_tpu tests/test_torchrun.py
 else
-test-kaggle-2023 test-torch-tpu:
+$(IMAGES:%=test-%) test-installs test-torch-tpu:
 	@echo "Skipped $@: it has wheels only for x86-64 Linux."
 endif
 
 bench: $(CURRENT)/ready $(BARE)
 	$(CURRENT)/bin/python benchmarks/run.py $(BENCH_ARGS)
+	$(if $(BENCH_ARGS),,$(MAKE) --jobs 1 $(IMAGES:%=bench-%))
+
+$(IMAGES:%=bench-%): bench-%: $(VENVS)/%/ready
+	$(VENVS)/$*/bin/python benchmarks/run.py start
 
 docs: $(CURRENT)/ready
 	$(CURRENT)/bin/python -m tpulaunch.diagnose.page > docs/troubleshooting.md
@@ -80,9 +93,9 @@ $(CURRENT)/ready: pyproject.toml tests/requirements.txt | $(UV)
 	$(UV) pip install --compile-bytecode --quiet --python $(CURRENT) -r tests/requirements.txt --editable .
 	touch $@
 
-$(KAGGLE)/ready: pyproject.toml tests/requirements-kaggle-2023.txt | $(UV)
-	$(UV) venv --quiet --allow-existing --python "$$(tests/find-python 3.10 $(UV))" $(KAGGLE)
-	$(UV) pip install --compile-bytecode --quiet --python $(KAGGLE) -r tests/requirements-kaggle-2023.txt --editable .
+$(IMAGES:%=$(VENVS)/%/ready): $(VENVS)/%/ready: pyproject.toml tests/requirements-%.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python "$$(tests/find-python $(PYTHON_OF_$*) $(UV))" $(@D)
+	$(UV) pip install --compile-bytecode --quiet --python $(@D) -r tests/requirements-$*.txt --editable .
 	touch $@
 
 # With pip, which unlike uv takes a CPU build of torch where the machine offers one.

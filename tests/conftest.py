@@ -14,7 +14,7 @@ STRICT = os.environ.get("CI") and (sys.platform, platform.machine()) == ("linux"
 # Tiny jobs spend most of their time optimising and exiting. The benchmarks must pay for both.
 SHORTCUTS = {
     "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true",
-    "CPU_CHIPS_QUICK_EXIT": "1",
+    "CPU_CHIPS_QUICK": "1",
 }
 
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -80,21 +81,20 @@ FAILURES = [
     Failure("bad-tpu-variable", XMP + MAIN + "xmp.spawn(main, start_method='fork')",
         [USE_RUN, Fix('eval "$(tpulaunch env)"', f"{{}}; {PYTHON}")],
         on=ONE_CHIP, before="export PJRT_DEVICE=TPU TPU_PROCESS_BOUNDS=2,2,1,2"),
-    Failure("pjrt-device-unset", XMP + MAIN + "xmp.spawn(main, start_method='fork')",
-        [USE_RUN, Fix("export PJRT_DEVICE=TPU", f"{{}}; {PYTHON}")],
+    Failure("pjrt-device-unset", XLA + "torch_xla.device(); xm.is_master_ordinal()", [USE_RUN],
         on=ONE_CHIP, before="export PJRT_SELECT_DEFAULT_DEVICE=0"),
     Failure("nprocs-unsupported", XMP + MAIN + "xmp.spawn(main, nprocs=8, start_method='fork')",
         [USE_RUN, Fix("nprocs=None", edit=("nprocs=8", "nprocs=None"))]),
     Failure("runtime-initialized-before-spawn",
         XMP + MAIN + "torch_xla.device(); xmp.spawn(main, start_method='fork')",
-        [Fix("tpulaunch run train.py:FUNCTION", f"{RUN}:main"),
+        [Fix("tpulaunch run SCRIPT:FUNCTION", f"{RUN}:main"),
          Fix("Move every device call", edit=("torch_xla.device(); ", ""))]),
     Failure("notebook-function-not-importable",
-        XMP + "import tpulaunch\ndef main(index): pass\nxmp.spawn(main)",
+        XMP + "import tpulaunch\ndef main(index=0): pass\nxmp.spawn(main)",
         [Fix("tpulaunch.launch(fn)", edit=("xmp.spawn", "tpulaunch.launch"))], 'python -c "$(cat train.py)"'),
-    Failure("unpicklable-object", XMP + "import tpulaunch\n" + MAIN + "xmp.spawn(lambda index: 0)",
+    Failure("unpicklable-object", XMP + "import tpulaunch\n" + MAIN + "xmp.spawn(lambda *_: 0)",
         [Fix("tpulaunch.launch(fn)", edit=("xmp.spawn", "tpulaunch.launch")),
-         Fix("at the top level", edit=("lambda index: 0", "main, start_method='fork'"))]),
+         Fix("at the top level", edit=("lambda *_: 0", "main, start_method='fork'"))]),
     Failure("entry-point-not-found", "import accelerate; accelerate.Accelerator()", [USE_RUN],
         "accelerate launch --tpu train.py"),
     Failure("entry-point-not-found", "", [Fix("Check the script's path", RUN)],
@@ -104,7 +104,8 @@ FAILURES = [
     Failure("arguments-break-in-workers", XMP + "from absl import app, flags\n"
         "X = flags.DEFINE_bool('x', 0, '')\ndef work(index): X.value\n"
         "if __name__ == '__main__': app.run(lambda _: xmp.spawn(work))",
-        [Fix("tpulaunch run", RUN)], on=ONE_CHIP, before="export PJRT_DEVICE=TPU"),
+        [Fix('start_method="fork"', edit=("(work)", "(work, start_method='fork')"))],
+        on=ONE_CHIP, before="export PJRT_DEVICE=TPU"),
     Failure("bad-arguments", "import argparse; argparse.ArgumentParser().parse_args()",
         [Fix("--help", f"{PYTHON} {{}}")], f"{PYTHON} -x"),
     Failure("port-in-use", "import socket, torch.distributed as dist\n"
@@ -114,7 +115,7 @@ FAILURES = [
     Failure("jax-distributed-init-late", "import jax; jax.devices(); jax.distributed.initialize()",
         [USE_RUN], before="export JAX_PLATFORMS=cpu"),
     Failure("spmd-with-multiprocess", XLA + MAIN + "torch_xla.runtime.use_spmd(); torch_xla.launch(main)",
-        [Fix("Drop the spawn", edit=("torch_xla.launch(main)", "main()"))]),
+        [Fix("Drop the spawn", RUN, edit=("torch_xla.launch(main)", "main()"))]),
 
     # Training.
     Failure("hbm-oom", TRAINER,
@@ -134,12 +135,15 @@ FAILURES = [
     Failure("gpu-only-library", TRAINER, [Fix('optim="adafactor"', f"{STOCK_TRAINER} --optim adafactor")],
         f"{STOCK_TRAINER} --optim paged_adamw_8bit", TWO_CHIPS),
     Failure("gpu-only-library", TRAINER, [Fix("Drop it", STOCK_TRAINER)],
-        f"{STOCK_TRAINER} --deepspeed zero.json", TWO_CHIPS),
+        f"{STOCK_TRAINER} --deepspeed zero", TWO_CHIPS, before="echo {} > zero"),
     Failure("fused-optimizer", XLA + "p = torch.ones(1, device='xla', requires_grad=True)\n"
         "p.sum().backward(); torch.optim.AdamW([p], fused=True).step()",
         [Fix("tpulaunch run", "tpulaunch run --simulate v5e-1 train.py")]),
-    Failure("hub-kernels-on-xla", XLA + "import kernels\n"
-        "kernels.kernelize(torch.nn.Linear(2, 2), device='xla', mode=kernels.Mode.TRAINING)", []),
+    Failure("hub-kernels-on-xla", XLA + "import transformers as t\n"
+        "t.AutoModel.from_config(t.LlamaConfig(num_hidden_layers=0, vocab_size=8)).save_pretrained('out')\n"
+        "t.AutoModel.from_pretrained('out').to('xla').train()",
+        [Fix("export USE_HUB_KERNELS=NO", f"{{}}; {PYTHON}"),
+         Fix("tpulaunch run", "tpulaunch run --simulate v5e-1 train.py")]),
     Failure("torch-compile-backend",
         XLA + "torch.compile(torch.nn.Linear(2, 2).to('xla'))(torch.ones(2, 2, device='xla'))",
         [Fix("tpulaunch run", "tpulaunch run --simulate v5e-1 train.py"),
@@ -176,6 +180,18 @@ NOT_PROVOKED = {
 }  # fmt: skip
 
 
+SUCCEEDED = set()  # Several fixes lead to the same job.
+
+
+def first_error(log):
+    """As tpulaunch reported it, or else as `explain` finds it."""
+    found = explain(logtext.pieces(io.BytesIO(log.encode())))
+    explained = "\n".join(finding.render() for finding in found)
+    match = re.search(r"(?sm)^error \[(\S+)\].*?^  fix: ([^\n]*)", f"{log}\n{explained}")
+    assert match, log[-3000:]
+    return match.groups()
+
+
 def test_no_rule_is_forgotten():
     provoked, excused = {each.rule for each in FAILURES}, " ".join(NOT_PROVOKED.values()).split()
     assert sorted([*provoked, *excused]) == sorted({rule.id for rule in RULES})
@@ -196,9 +212,12 @@ def test_a_real_failure_is_recognised_and_each_fix_cures_it(project, failure):
         return project.finish(job, status).stdout
 
     log = attempt(failure.source, failure.line, status=None)
-    errors = [f for f in explain(logtext.pieces(io.BytesIO(log.encode()))) if f.severity == "error"]
-    assert [each.id for each in errors[:1]] == [failure.rule], log[-3000:]
+    rule, advice = first_error(log)
+    assert rule == failure.rule, log[-3000:]
     for fix in failure.fixes:
-        assert fix.says in errors[0].fix or f"fix: {fix.says}" in log, errors[0].fix
+        assert fix.says in advice
         source = failure.source.replace(*fix.edit) if fix.edit else failure.source
-        attempt(source, fix.line.replace("{}", fix.says) or failure.line, status=0)
+        job = (source, fix.line.replace("{}", fix.says) or failure.line)
+        if job != (TRAINER, STOCK_TRAINER) or job not in SUCCEEDED:
+            attempt(*job, status=0)
+            SUCCEEDED.add(job)

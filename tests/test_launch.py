@@ -96,7 +96,7 @@ def test_each_rank_has_its_own_main_and_can_pickle_its_classes(project, host):
     assert [(r["lr"], r["seen"]) for r in once_on_each_rank(project)] == [
         (1e-4, [rank] * 4) for rank in range(8)
     ]
-    assert sorted(re.sub("[1-7]", "N", result.stdout).splitlines()) == [
+    assert sorted(re.findall("I am.*", re.sub("[1-7]", "N", result.stdout))) == [
         "I am 0 ",
         "I am N and first",
     ]

@@ -36,6 +36,13 @@ CHANGES = """
 from tpulaunch.worker.hooks import after_import
 after_import({module!r}, lambda module: exec({change!r}, {{"module": module}}))
 """
+BYPASS = """
+import inspect, textwrap
+source = inspect.getsource(module.LocalElasticAgent._start_workers)
+own = {**vars(module)}  # Its own start_processes, which the patch does not reach.
+exec(textwrap.dedent(source), own)
+module.LocalElasticAgent._start_workers = own["_start_workers"]
+"""
 
 
 def run_with(project, module, change, *words, **options):
@@ -75,11 +82,7 @@ def test_a_dry_run_lists_those_that_apply(machine):
     ("change", "message"),
     [
         ("del module.start_processes", "local_elastic_agent.start_processes"),
-        (
-            "import types; start = module.LocalElasticAgent._start_workers; "
-            "module.LocalElasticAgent._start_workers = types.FunctionType(start.__code__, {**vars(module)})",
-            "saw only 0 of the job's 1 rank start",
-        ),
+        (BYPASS, "saw only 0 of the job's 1 rank start"),
     ],
     ids=["gone", "bypassed"],
 )

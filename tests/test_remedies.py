@@ -75,18 +75,17 @@ def test_the_founding_command(project):
     assert "neither seeds" not in said and "different weights" not in said
 
 
-@pytest.mark.parametrize("source", ["json", "yaml", "code", "wrapper"])
-def test_a_setting_is_remedied_wherever_it_comes_from(project, source):
+@pytest.mark.parametrize(
+    "words",
+    [["classify.py", "a.yaml"], ["wrapper.py", "classify.py", "a.json"], ["in_code.py"]],
+    ids=" ".join,
+)
+def test_a_setting_is_remedied_wherever_it_comes_from(project, words):
+    renamed = {k.replace("gradient_", "activation_"): v for k, v in FOR_A_GPU.items()}
     project.write("a.json", json.dumps(FOR_A_GPU))
     project.write("a.yaml", "".join(f"{name}: {value}\n" for name, value in FOR_A_GPU.items()))
-    project.write("in_code.py", f"from classify import *\nmain(TrainingArguments(**{FOR_A_GPU}))")
+    project.write("in_code.py", f"from classify import *\nmain(TrainingArguments(**{renamed}))")
     project.write("wrapper.py", WRAPPER)
-    words = {
-        "json": ["classify.py", "a.json"],
-        "yaml": ["classify.py", "a.yaml"],
-        "code": ["in_code.py"],
-        "wrapper": ["wrapper.py", "classify.py", *(f"--{k}={v}" for k, v in FOR_A_GPU.items())],
-    }[source]
     said = train(project, *words).stderr
     assert [said.count(note) for note in NOTES] == [1] * len(NOTES)
     assert_trained(project)
@@ -99,12 +98,6 @@ def test_fix_args_alone_is_enough_and_without_either_the_job_is_warned_and_fails
     train(project, "--fix-args", *words)
     first = project.reports()[0]
     assert first["trained"] and first["args"] == [*SHORT, "--optim", "adamw_torch"]
-
-
-def test_checkpointing_under_its_other_name(project):
-    said = train(project, "classify.py", "--activation_checkpointing", *SHORT).stderr
-    assert "gradient checkpointing uses torch_xla" in said
-    assert_trained(project)
 
 
 @pytest.mark.image

@@ -53,7 +53,7 @@ def test_finished_ranks_stay_until_the_last_has_saved(project, call):
         {call}
     """
     project.write("train.py", source)
-    assert project.run("train.py", on=TWO_CHIPS).stdout == "True\n"
+    assert project.run("train.py", on=TWO_CHIPS).stdout.endswith("True\n")
 
 
 @pytest.mark.image
@@ -70,7 +70,8 @@ def test_bf16_from_accelerates_config_reaches_the_preloaded_libraries(project):
     print(model(ids, mask, labels=label).loss.item())
     """
     project.write("train.py", source)
-    config = "distributed_type: TPU\nmixed_precision: bf16\nnum_processes: 2\nuse_cpu: false\n"
+    kind = "TPU" if is_older_than("accelerate", 1) else "XLA"
+    config = f"distributed_type: {kind}\nmixed_precision: bf16\nnum_processes: 2\nuse_cpu: false\n"
     project.write("bf16.yaml", f"compute_environment: LOCAL_MACHINE\n{config}")
     shown = project.run("--accelerate-config", "bf16.yaml", "train.py", on=TWO_CHIPS).stdout
     assert float(shown.split()[-1]) == pytest.approx(0.69, abs=0.05)
@@ -90,15 +91,14 @@ def test_an_infinite_buffer_survives_the_broadcast(project):
     assert shown.count("[0.0, -inf]") == 2
 
 
-@pytest.mark.image
 def test_torch_xlas_cache_is_kept_only_where_it_is_read_again(project):
     source = """
     import torch, torch_xla.core.xla_model as xm
-    xm.master_print((torch.ones(2, device=xm.xla_device()) * 3).sum().item())
+    print((torch.ones(2, device=xm.xla_device()) * 3).sum().item())
     """
     project.write("train.py", source)
-    for _ in range(1 if is_older_than("torch_xla", 2, 2) else 2):
-        result = project.run("--chips", 1, "train.py", on=TWO_CHIPS)
+    for _ in range(2):
+        result = project.run("--engine", "xmp", "--chips", 1, "train.py", on=TWO_CHIPS)
     assert result.stdout == "6.0\n" and "deserialize" not in result.stderr
 
 

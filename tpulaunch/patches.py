@@ -144,6 +144,8 @@ PATCHES = (
     Patch("thread-variables", "lets one thread at a time change os.environ",
           "os", "_Environ.__setitem__ _Environ.__delitem__",
           "threaded.serialise_variables", _threads),
+    Patch("thread-forks", "lets one thread at a time fork, as filelock demands",
+          "os", "fork", "threaded.fork_in_turn", _threads),
     Patch("thread-defaults", "keeps accelerate from emptying the other thread's variables",
           "accelerate.utils", "clear_environment",
           "threaded.clear_environment_for_one_thread", _threads),

@@ -63,8 +63,9 @@ RULES = (
     Rule(
         "runtime-initialized-before-spawn",
         "The parent asked for an XLA device before it spawned the ranks.",
-        f"Move every device call into the spawned function, or use {_RUN}. In a notebook, restart "
-        "the kernel and use tpulaunch.launch(fn).",
+        "Move every device call into the spawned function, or run that function alone: "
+        "tpulaunch run SCRIPT:FUNCTION. In a notebook, restart the kernel and use "
+        "tpulaunch.launch(fn).",
         (
             "Runtime is already initialized",
             "Cannot replicate if number of devices",
@@ -72,7 +73,8 @@ RULES = (
             "AcceleratorState has already been initialized…notebook",
         ),
         permanent=True,
-        handled="`run` runs the script only in the ranks; `doctor --deep` finds such an import.",
+        handled="`run` prevents it, unless the script spawns for itself; `doctor --deep` finds "
+        "such an import.",
     ),
     Rule(
         "fork-after-device-init",
@@ -103,7 +105,7 @@ RULES = (
     Rule(
         "notebook-function-not-importable",
         "A spawned process looks its function up by name, and a notebook cell cannot be imported.",
-        "Use tpulaunch.launch(fn), or start the cell with %%tpulaunch.",
+        "Use tpulaunch.launch(fn), which passes no index, or start the cell with %%tpulaunch.",
         ("Can't get attribute…on <module '__main__'",),
         permanent=True,
         handled="`launch` and `%%tpulaunch` prevent it.",
@@ -113,7 +115,7 @@ RULES = (
         "Something handed to a spawned process, such as a lambda or a nested function or class, "
         "cannot be pickled.",
         "Define it at the top level of a module, or use tpulaunch.launch(fn), which sends it by "
-        "value. In a DataLoader, num_workers=0 also avoids it.",
+        "value and passes no index. In a DataLoader, num_workers=0 also avoids it.",
         (
             "Can't pickle local object",
             "Can't get local object",
@@ -157,7 +159,8 @@ RULES = (
         "arguments-break-in-workers",
         "The workers did not get the script's arguments as it expects them: a launcher added "
         "--local_rank, or a spawned child never parsed its flags.",
-        f"{_RUN} ARGS, which runs it as __main__ in each rank; on GPUs torchrun does too.",
+        f"{_RUN} ARGS, which runs it as __main__ in each rank; on GPUs torchrun does too. If the "
+        'script spawns for itself, pass start_method="fork".',
         (
             "unrecognized arguments: …--local_rank",
             "unrecognized arguments: …--local-rank",
@@ -213,7 +216,7 @@ RULES = (
     Rule(
         "spmd-with-multiprocess",
         "SPMD drives every chip from one process on each host, and several were started.",
-        f"{_RUN}, which starts one; or drop the spawn.",
+        f"Drop the spawn or the launcher, and use {_RUN}, which starts one.",
         ("results for replica #", "launch function does not support SPMD"),
         confirm=r"\d\s*results|SPMD",
         permanent=True,

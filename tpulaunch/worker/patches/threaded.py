@@ -14,6 +14,16 @@ def serialise_variables(_: Any) -> None:
     environ.serialise()
 
 
+def fork_in_turn(os: Any) -> None:
+    """Each rank forks its loader's workers, and filelock refuses a fork during another."""
+    lock = threading.Lock()
+
+    @around(os, "fork")
+    def fork(stock: Stock) -> Any:
+        with lock:
+            return stock()
+
+
 def clear_environment_for_one_thread(utils: Any) -> None:
     """accelerate empties os.environ to learn a plugin's defaults."""
     home = sys.modules[utils.clear_environment.__module__]

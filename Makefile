@@ -4,6 +4,7 @@ VENVS := .venvs
 UV := $(VENVS)/uv/bin/uv
 CURRENT := $(VENVS)/current
 TORCH_TPU := $(VENVS)/torch-tpu
+FAST := $(VENVS)/fast
 BARE := $(VENVS)/bare
 DEMO := $(VENVS)/demo
 # The images that people have. Each is pinned in tests/requirements-IMAGE.txt.
@@ -14,14 +15,15 @@ PYTHON_OF_kaggle-2023 := 3.10
 PYTEST = python -m pytest $(PYTEST_ARGS)
 
 .PHONY: demo test lint bench docs core clean with-libtpu
-.PHONY: test-launch test-one-host test-many-hosts test-torch-tpu test-installs
+.PHONY: test-fast test-launch test-one-host test-many-hosts test-torch-tpu test-installs
 .PHONY: $(IMAGES:%=test-%) $(IMAGES:%=bench-%)
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/tpulaunch run --simulate v5e-8 examples/train_jax.py
 
-test: lint $(BARE)
-	$(MAKE) --jobs 2 --keep-going with-libtpu test-launch test-many-hosts $(IMAGES:%=test-%) test-installs
+test: lint $(BARE) core
+	$(MAKE) --jobs 2 --keep-going with-libtpu test-launch test-many-hosts $(IMAGES:%=test-%) \
+		test-fast test-installs
 
 # One after the other, because both start libtpu on this machine's /tmp, where it takes a lock.
 with-libtpu:
@@ -32,11 +34,14 @@ lint: $(CURRENT)/ready
 	$(CURRENT)/bin/ruff format --check .
 	$(CURRENT)/bin/mypy
 
+test-fast: $(FAST)/ready core
+	$(FAST)/bin/$(PYTEST) -m fast --numprocesses 3
+
 test-launch: $(CURRENT)/ready
 	$(CURRENT)/bin/$(PYTEST) -m launch
 
 test-one-host: $(CURRENT)/ready core
-	$(CURRENT)/bin/$(PYTEST) -m "not launch and not hosts and not torch_tpu"
+	$(CURRENT)/bin/$(PYTEST) -m "not fast and not launch and not hosts and not torch_tpu"
 
 test-many-hosts: $(CURRENT)/ready $(BARE)
 	$(CURRENT)/bin/$(PYTEST) -m hosts
@@ -88,7 +93,12 @@ $(DEMO)/ready: pyproject.toml | $(UV)
 	$(UV) pip install --quiet --python $(DEMO) jax --editable .
 	touch $@
 
-$(CURRENT)/ready: pyproject.toml tests/requirements.txt | $(UV)
+$(FAST)/ready: pyproject.toml tests/requirements-fast.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(FAST)
+	$(UV) pip install --quiet --python $(FAST) -r tests/requirements-fast.txt --editable .
+	touch $@
+
+$(CURRENT)/ready: pyproject.toml tests/requirements.txt tests/requirements-fast.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python "$$(tests/find-python 3.11 $(UV))" $(CURRENT)
 	$(UV) pip install --compile-bytecode --quiet --python $(CURRENT) -r tests/requirements.txt --editable .
 	touch $@

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path
 from statistics import median
 
@@ -129,6 +130,26 @@ def failure(project):
     yield f"exited at most {max(delays):.2f} s after the raise; stock xmp.spawn {state}"
 
 
+def restart(project):
+    source = """
+    import os, sys, time
+    from transformers import Trainer
+    with open(f"up-{os.environ['TPULAUNCH_ATTEMPT']}-{os.getpid()}", "w") as file:
+        file.write(str(time.time()))
+    while sum(name.startswith("up-") for name in os.listdir()) % 8:
+        time.sleep(0.2)
+    sys.exit(os.environ["TPULAUNCH_ATTEMPT"] == "1")
+    """
+    project.write("train.py", source)
+    project.run("--max-restarts", 1, "train.py", on=V5E)
+    first, second = (
+        max(float(path.read_text()) for path in project.folder.glob(f"up-{number}-*"))
+        - datetime.fromisoformat(attempt["started"]).timestamp()
+        for number, attempt in enumerate(project.last_run()["attempts"], 1)
+    )
+    yield f"8 ranks run {second:.2f} s after the back-off: {first / second:.0f}x sooner than at first"
+
+
 def step_time(project):
     """Four jobs take turns, 10 steps at a time, so that the machine's drift reaches all alike."""
     source = """
@@ -212,5 +233,6 @@ def diagnosis(project):
 
 
 BENCHMARKS = {
-    each.__name__: each for each in (start, command_line, failure, step_time, printing, diagnosis)
+    each.__name__: each
+    for each in (start, command_line, failure, restart, step_time, printing, diagnosis)
 }

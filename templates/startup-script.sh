@@ -18,14 +18,15 @@ retry() {
 }
 
 report() {
-    runuser --user "$user" -- python3 "$code/tpulaunch/boot.py" tpulaunch.cloud.status "$1" || true
+    runuser --user "$user" -- python3 "$code/tpulaunch/boot.py" tpulaunch.deploy.status "$1" || true
 }
 
 install_tpulaunch() {
     if [[ ! -d $code ]]; then
         rm -rf "$code.new"
         mkdir -p "$code.new"
-        archive | base64 --decode >"$code.new/archive.tar.xz"
+        archive | python3 -c 'import base64; open(1, "wb").write(base64.b85decode(input()))' \
+            >"$code.new/archive.tar.xz"
         python3 -m tarfile --extract "$code.new/archive.tar.xz" "$code.new"
         sync
         mv "$code.new" "$code"

@@ -1,6 +1,8 @@
 import functools
+import importlib.util
 import os
 import platform
+import subprocess
 import sys
 
 import pytest
@@ -9,6 +11,7 @@ from rig import isolation
 from rig.cluster import Cluster
 from rig.hosts import Machine
 from rig.project import Project
+from tpulaunch.cli import main
 
 STRICT = os.environ.get("CI") and (sys.platform, platform.machine()) == ("linux", "x86_64")
 # Tiny jobs spend most of their time optimising and exiting. The benchmarks must pay for both.
@@ -21,6 +24,24 @@ SHORTCUTS = {
 def pytest_report_header():
     private = isolation.PRIVATE_NETWORK
     return f"network: {'loopback only' if private else 'shared; metadata variables point here'}"
+
+
+def needed_packages(item):
+    return {mark.args[0] for mark in item.iter_markers("package")}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        is_slow = any(map(item.get_closest_marker, ("launch", "hosts", "torch_tpu")))
+        if not is_slow and needed_packages(item) <= {"grpc"}:
+            item.add_marker("fast")
+
+
+def pytest_runtest_setup(item):
+    for name in needed_packages(item):
+        if not importlib.util.find_spec(name):
+            pytest.skip(f"{name} is not installed")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -38,6 +59,35 @@ def project(tmp_path):
     project.env |= SHORTCUTS
     yield project
     project.close()
+
+
+@pytest.fixture
+def call(project, monkeypatch, capfd):
+    """A command in the test's own process, for one that starts no job. It saves the imports."""
+
+    def call(*words, status=0, env=None):
+        with monkeypatch.context() as patched:
+            patched.chdir(project.folder)
+            for name, value in {**project.env, **(env or {})}.items():
+                patched.delenv(name, False) if value is None else patched.setenv(name, value)
+            capfd.readouterr()
+            result = subprocess.CompletedProcess(
+                words, main(list(map(str, words))), *capfd.readouterr()
+            )
+        assert result.returncode == status, result.stderr
+        return result
+
+    return call
+
+
+@pytest.fixture
+def refused(call):
+    def refused(*words, **options):
+        result = call(*words, status=2, **options)
+        assert not result.stdout
+        return result.stderr
+
+    return refused
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Provoke each failure from the real libraries, follow each fix, and see the job succeed."""
 
-import io
 import os
 import re
 import shutil
@@ -12,7 +11,6 @@ import pytest
 
 from rig import needs
 from rig.project import CLASSIFY, TWO_CHIPS, fake_host
-from tpulaunch.diagnose import logtext
 from tpulaunch.diagnose.explain import explain
 from tpulaunch.diagnose.rules import RULES
 
@@ -185,7 +183,7 @@ SUCCEEDED = set()  # Several fixes lead to the same job.
 
 def first_error(log):
     """As tpulaunch reported it, or else as `explain` finds it."""
-    found = explain(logtext.pieces(io.BytesIO(log.encode())))
+    found = explain([log])
     explained = "\n".join(finding.render() for finding in found)
     match = re.search(r"(?sm)^error \[(\S+)\].*?^  fix: ([^\n]*)", f"{log}\n{explained}")
     assert match, log[-3000:]

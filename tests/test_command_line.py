@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from rig import needs
 from rig.project import REPO
 from tpulaunch.cli import COMMANDS
 from tpulaunch.cli.run import COMMANDS as RUN
@@ -32,7 +33,11 @@ def test_option_values_and_the_tail_survive_any_text():
         options, operands = RUN["run"].parse(
             "tpulaunch run", ["--env", f"K={value}", "--quiet", "t.py", *tail]
         )
-        assert (options.env, options.quiet, operands) == ({"K": value}, True, ["t.py", *tail])
+        assert (options.job.env, options.job.quiet, operands) == (
+            {"K": value},
+            True,
+            ["t.py", *tail],
+        )
 
 
 @pytest.mark.parametrize(
@@ -73,7 +78,7 @@ def test_standard_input_reaches_the_script(project):
     ("args", "message"),
     [
         ("run --engin xmp train.py", "Did you mean --engine?"),
-        ("run --engine torch train.py", "--engine takes one of auto, xmp"),
+        ("run --engine torch train.py", "--engine takes one of auto, python"),
         ("run --lr 3 train.py", "go after its name"),
         ("run --num_cores 8 train.py", "counts the chips itself"),
         ("run --grace soon train.py", "--grace takes a time"),
@@ -102,14 +107,14 @@ def test_standard_input_reaches_the_script(project):
         ("logs", "No runs are recorded"),
     ],
 )
-def test_mistakes_are_refused_before_anything_starts(project, args, message):
+def test_mistakes_are_refused_before_anything_starts(project, refused, args, message):
     project.write("train.py", "def main(): print('started')")
     project.write("ex/pytorch/text/classify.py")
     project.write("broken.py", "print('started')\nreturn\n")
     project.write("wide.py", "print('started')".encode("utf-16"))
     project.write("huge.py", b"#" * (9 << 20))
     project.write("needy.py", "def main(config): pass")
-    assert message in project.refused(*args.split())
+    assert message in refused(*args.split())
     assert not project.home.exists()
 
 
@@ -135,9 +140,9 @@ def test_dry_run_starts_nothing_and_hides_secrets(project):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_every_command_has_help(project, command):
-    assert command in project.cli("--help").stdout
-    assert project.cli(command, "--help").stdout.startswith(f"Usage: tpulaunch {command}")
+def test_every_command_has_help(call, command):
+    assert command in call("--help").stdout
+    assert call(command, "--help").stdout.startswith(f"Usage: tpulaunch {command}")
 
 
 def test_the_launcher_imports_no_framework(project):
@@ -162,3 +167,24 @@ def test_the_wheel_works_outside_the_checkout_and_brings_no_framework(project):
 
     assert "site-packages" in command("run", "train.py")
     assert json.loads(command("info", "--json"))["frameworks"] == {}
+
+
+@needs.program("bash")
+def test_bash_completes_commands_and_options(project, call):
+    project.write("completion", call("completion").stdout)
+
+    def complete(*words):
+        line = (
+            'COMP_WORDS=(tpulaunch "$@"); COMP_CWORD=$#; _complete-tpulaunch; echo ${COMPREPLY[@]}'
+        )
+        return project.finish(
+            project.spawn(["bash", "-c", f". ./completion; {line}", "-", *words])
+        ).stdout
+
+    assert complete("doc") == "doctor\n" and complete("run", "--max-r") == "--max-restarts\n"
+    assert complete("tpu", "create", "--ty") == "--type\n"
+
+
+@pytest.mark.parametrize("command", ["run", "jobset", "startup-script"])
+def test_every_command_checks_for_conflicts(refused, command):
+    assert "excludes" in refused(command, "--chips", 1, "--chip-ids", 0, "train.py")

@@ -68,7 +68,7 @@ def test_local_modules_count_only_as_far_as_the_script_uses_them(v5e):
     )
     files = {"lib/__init__.py": "", "lib/helpers.py": helpers}
     plan = v5e.plan("from lib.helpers import step as go\ngo(1)", files=files)
-    assert plan.job.engine == "xmp" and "lib/helpers.py:3" in plan.reason
+    assert plan.job.engine == "xmp" and "lib/helpers.py:3" in plan.choice.reason
     plan = v5e.plan("from lib import helpers\nhelpers.log()", files=files)
     assert (plan.job.engine, plan.job.spawns_itself) == ("python", False)
     assert "--engine xmp" in plan.notices[0].text

@@ -45,7 +45,11 @@ TypeError: step() missing 1 required positional argument: 'labels'
 
 
 def findings(log):
-    return explain(logtext.pieces(io.BytesIO(log if isinstance(log, bytes) else log.encode())))
+    return explain(
+        logtext.pieces(
+            io.BufferedReader(io.BytesIO(log if isinstance(log, bytes) else log.encode()))
+        )
+    )
 
 
 def errors(log):
@@ -75,6 +79,7 @@ FORMS = {
     "json lines": lambda text: "\n".join(json.dumps({"log": x}) for x in text.splitlines(True)),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
+    "truncated in place": lambda text: "\0" * 5001 + "\n" + text,
     "gzip, cut short": lambda text: gzip.compress(text.encode())[:-4],
     "notebook": notebook,
 }
@@ -203,13 +208,13 @@ def test_what_a_job_survives_is_not_blamed_and_hides_nothing(log):
 
 
 def test_a_long_log_streams_in_flat_memory_and_loses_nothing_at_a_boundary():
-    steps = "".join(f"step {n}: loss 0.{n}\n" for n in range(40_000))
-    pieces = [*[steps] * 30, steps + "Expected 8 worker\n", "addresses, got 1\n", *[steps] * 30]
+    steps = "".join(f"step {n}: loss 0.{n}\n" for n in range(8_000))
+    pieces = [*[steps] * 60, steps + "Expected 8 worker\n", "addresses, got 1\n", *[steps] * 60]
     tracemalloc.start()
     found = explain(iter(pieces))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert [each.id for each in found] == ["worker-addresses-mismatch"] and peak < 30e6
+    assert [each.id for each in found] == ["worker-addresses-mismatch"] and peak < 8e6
 
 
 @pytest.mark.parametrize(

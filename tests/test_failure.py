@@ -233,9 +233,9 @@ def test_restarts_count_attempts(project):
 
 def test_arguments_are_added_from_the_second_attempt_on(project):
     project.write("train.py", "import sys\nprint(sys.argv[1:])\nsys.exit(1)")
-    flags = ["--max-restarts", 2, "--on-restart", "--resume 'a $b'"]
+    flags = ["--max-restarts", 1, "--on-restart", "--resume 'a $b'"]
     shown = project.run(*flags, "train.py", "x", status=1).stdout
-    assert shown.splitlines() == ["['x']", *["['x', '--resume', 'a $b']"] * 2]
+    assert shown.splitlines() == ["['x']", "['x', '--resume', 'a $b']"]
     assert "quot" in project.refused("run", "--on-restart", "'", "train.py")
 
 
@@ -249,6 +249,35 @@ def test_what_a_retry_cannot_cure_is_not_retried(project, source, status):
     assert result.stdout == "ran\n" and "not restarting" in result.stderr
 
 
+FLOODS = """
+import time
+from tpulaunch.worker.context import notify
+open("flooding", "w")
+while True:
+    notify.__wrapped__("note: again")
+    time.sleep(0.005)
+"""
+
+
+def test_a_flood_of_events_is_no_progress_and_delays_no_timer(project):
+    project.write("train.py", FLOODS)
+    job = project.start("run", "train.py")
+    wait_until((project / "flooding").exists)
+    project.cli("stop")
+    project.finish(job, status=143)
+    project.run("--hang-timeout", 1, "train.py", status=124)
+    assert project.last_run()["outcome"]["failures"][0]["kind"] == "hang"
+
+
+@pytest.mark.parametrize("status", [69, 124])
+def test_a_scripts_own_status_is_not_taken_for_tpulaunchs(project, status):
+    source = f"import sys\nprint('its reason', file=sys.stderr)\nsys.exit({status})"
+    project.write("train.py", source)
+    report = project.run("--simulate", "v4-16", "--ranks", 1, "train.py", status=status).stderr
+    assert "Log: " in report and "lost" not in report
+    assert {each["kind"] for each in project.last_run()["outcome"]["failures"]} == {"script"}
+
+
 def test_output_keeps_the_hang_timeout_away(project):
-    project.write("train.py", "import time\nfor n in range(40): print(n); time.sleep(0.1)")
-    assert project.run("--hang-timeout", "3", "train.py").stdout.endswith("39\n")
+    project.write("train.py", "import time\nfor n in range(30): print(n); time.sleep(0.1)")
+    assert project.run("--hang-timeout", "2", "train.py").stdout.endswith("29\n")

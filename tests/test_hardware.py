@@ -7,7 +7,7 @@ import pytest
 
 from rig import needs
 from tpulaunch.errors import LaunchError
-from tpulaunch.hardware import (
+from tpulaunch.model.hardware import (
     CHIP_BOUNDS,
     GENERATIONS,
     SliceType,

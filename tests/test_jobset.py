@@ -76,7 +76,7 @@ def test_text_stays_text(render, monkeypatch, seed):
     command = list(map(as_kubernetes_expands, container["command"]))
     parsed, operands = run.COMMANDS["run"].parse("run", command[2:])
     assert operands == ["-m", "pkg.train", *args]
-    assert (parsed.ranks, parsed.grace, parsed.env) == ((0, 2), 120, {"NOTE": value})
+    assert (parsed.job.ranks, parsed.job.grace, parsed.job.env) == ((0, 2), 120, {"NOTE": value})
     assert pod["terminationGracePeriodSeconds"] > 120
 
 
@@ -90,6 +90,6 @@ def test_text_stays_text(render, monkeypatch, seed):
         (["a.py"], "--type v6e-16"),
     ],
 )
-def test_refusals(project, words, advice):
-    message = project.refused("jobset", "--image=i", *words)
+def test_refusals(refused, words, advice):
+    message = refused("jobset", "--image=i", *words)
     assert advice in message and "abcdefgh" not in message

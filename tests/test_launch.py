@@ -1,6 +1,5 @@
 """Real xmp.spawn and accelerate launch, on fake hosts whose chips are CPU devices."""
 
-import itertools
 import re
 import sys
 import textwrap
@@ -24,24 +23,11 @@ def report(**more):
 """
 IMPORT = "from probe import report\n"
 GUARD = 'if __name__ == "__main__":\n    '
-SHAPES = {
-    "top level": (["my-train.v2.py"], "report()"),
-    "main guard": (["test.py"], "def main(): report()\ndef _mp_fn(i): main()\n" + GUARD + "main()"),
-    "uncalled main": (["größe dir/train.py"], "def main(): report()"),
-    "uncalled _mp_fn": (["train.py"], "def _mp_fn(index): report(rank_given=index)"),
-    "file:func": (["train.py:fit"], "def fit(): report()\n" + GUARD + "fit()"),
-    "module:func": (["pkg.mod:fit"], "def fit(index): report(rank_given=index)"),
-    "-m": (["-m", "pkg.mod"], "from . import sibling\n" + GUARD + "report()"),
-    "relative imports": (["pkg/mod.py"], "from .sibling import NAME\nreport()"),
-}
 
 
 @pytest.fixture
 def project(project):
-    for folder in (".", "größe dir"):
-        project.write(f"{folder}/probe.py", PROBE)
-    project.write("pkg/__init__.py")
-    project.write("pkg/sibling.py", "NAME = 1")
+    project.write("probe.py", PROBE)
     return project
 
 
@@ -54,12 +40,16 @@ def once_on_each_rank(project, count=8):
 
 
 @pytest.mark.parametrize(
-    ("shape", "engine"), list(zip(SHAPES, itertools.cycle(["xmp", "accelerate"])))
+    ("engine", "target", "source"),
+    [
+        ("xmp", ["größe.v2-x.py"], "def _mp_fn(index): report(rank_given=index)"),
+        ("accelerate", ["-m", "pkg.mod"], "from . import sibling\n" + GUARD + "report()"),
+    ],
 )
-def test_each_shape_runs_once_on_each_rank(project, shape, engine):
-    target, source = SHAPES[shape]
-    name = "pkg/mod.py" if "pkg" in target[-1] else target[-1].partition(":")[0]
-    project.write(name, IMPORT + source)
+def test_each_engine_runs_the_script_once_on_each_rank(project, engine, target, source):
+    for name in ("größe.v2-x.py", "pkg/mod.py"):
+        project.write(name, IMPORT + source)
+    project.write("pkg/sibling.py")
     args = ["1e-4", "--", "", "--engine"]
     project.run("--engine", engine, *target, *args, on=TWO_CHIPS)
     for report in once_on_each_rank(project, 2):

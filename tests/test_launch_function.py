@@ -99,6 +99,7 @@ print(ranks, len(set(sums)))"""
 
 
 @needs.linux
+@needs.package("accelerate")
 def test_a_large_value_is_written_once(project):
     source = """
     import re, tpulaunch

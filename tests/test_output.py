@@ -33,6 +33,7 @@ def test_output_is_live(project):
     project.finish(process, input="\n")
 
 
+@needs.package("accelerate")
 def test_which_ranks_are_shown(project):
     project.write(
         "train.py", RANK + "for n in range(3000): print(rank, end=' ', flush=True); print(n)"

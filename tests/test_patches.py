@@ -8,8 +8,8 @@ import pytest
 from rig import needs
 from rig.hosts import kaggle
 from rig.project import TWO_CHIPS
-from tpulaunch import patches
-from tpulaunch.host.packages import release
+from tpulaunch.model import patches
+from tpulaunch.model.versions import release
 
 MISSING_TARGETS = """
 import importlib, importlib.metadata, importlib.util, json, operator

@@ -1,15 +1,18 @@
 import io
+import json
 import random
+from dataclasses import replace
 
 import pytest
 
 from rig import fuzz
 from rig.hosts import gke
 from tpulaunch.errors import LaunchError
-from tpulaunch.pod import frames, wire
-from tpulaunch.pod.spool import Spool
-from tpulaunch.pod.ssh import read_hosts
-from tpulaunch.supervise.outcome import Failure, Outcome
+from tpulaunch.model.outcome import Failure, FailureKind, Outcome
+from tpulaunch.remote import frames
+from tpulaunch.remote.job_store import JobStore
+from tpulaunch.remote.ssh import read_hosts
+from tpulaunch.rendezvous import protocol
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -28,29 +31,40 @@ def test_a_stream_cut_anywhere_gives_only_whole_frames(seed):
 
 
 def test_a_spool_resumes_from_any_position_and_is_claimed_once(tmp_path):
-    spool = Spool({"TPULAUNCH_HOME": str(tmp_path)}, "job")
-    assert spool.claim() is not None and spool.claim() is None
+    job_store = JobStore({"TPULAUNCH_HOME": str(tmp_path)}, "job")
+    assert job_store.claim() is not None and job_store.claim() is None
     lines = [b"%d\n" % number for number in range(20)]
     for line in lines:
-        spool.append("stdout", line)
-    for seen, (_, position) in enumerate(spool.read_from((0, 0)), 1):
-        assert [frame["data"] for frame, _ in spool.read_from(position)] == lines[seen:]
+        job_store.append("stdout", line)
+    for seen, (_, position) in enumerate(job_store.read_from((0, 0)), 1):
+        assert [frame["data"] for frame, _ in job_store.read_from(position)] == lines[seen:]
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_a_mangled_outcome_is_refused_or_plain(seed):
     rng = random.Random(seed)
-    message = wire.encode_outcome(Outcome.of([Failure("rank 1", 1, "h", 0.0, 1, "raised")]))
+    message = protocol.encode_outcome(Outcome.of([Failure("rank 1", 1, "h", 0.0, 1, "raised")]))
     place = rng.choice([message, message["failures"][0]])
-    place[rng.choice(sorted(place))] = rng.choice([None, -1, 1e9, "x", [], [1], {}, {"a": 1}])
+    place[key := rng.choice(sorted(place))] = rng.choice(
+        [None, -1, 1e9, "x", [], [1], {}, {"a": 1}]
+    )
     try:
-        outcome = wire.decode_outcome(message)
+        outcome = protocol.decode_outcome(message)
     except (KeyError, TypeError, ValueError):
-        return
-    assert 0 <= outcome.status < 256 and not outcome.failures[0].is_local
+        assert key not in ("who", "what", "shown", "findings"), "any value of these is harmless"
+    else:
+        assert 0 <= outcome.status < 256 and not outcome.failures[0].is_local
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_outcome_crosses_the_channel_whole():
+    failure = Failure(
+        "the job", None, "h", 2.0, 124, "hung", FailureKind.HANG, "stack", errors=("E",)
+    )
+    message = json.loads(json.dumps(protocol.encode_outcome(Outcome.of([failure]))))
+    assert protocol.decode_outcome(message) == Outcome.of([replace(failure, is_local=False)])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_a_hosts_file_as_people_save_it(tmp_path, encoding):
     (tmp_path / "hosts").write_bytes("# pod\r\n a \r\n\r\nme@b, c:2222 # last".encode(encoding))
     assert read_hosts(str(tmp_path / "hosts")) == ["a", "me@b", "ssh://c:2222"]

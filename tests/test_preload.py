@@ -68,6 +68,31 @@ def test_a_computed_variable_still_reaches_the_import_after_it(project):
     assert (caches == {str(project / "hub")}) != ("--env HF_HOME=VALUE" in result.stderr)
 
 
+@pytest.mark.parametrize(
+    ("library", "loads"),
+    [("", 1), ("import subprocess\nsubprocess.Popen(['sleep', '999'])", 2)],
+    ids=["reused", "with a helper process"],
+)
+def test_a_restart_forks_from_the_same_libraries(project, library, loads):
+    source = """
+    import os, subprocess, sys, heavy
+    if os.environ["TPULAUNCH_ATTEMPT"] == "1":
+        open(f"left-{subprocess.Popen(['sleep', '999'], start_new_session=True).pid}", "w")
+        sys.exit(1)
+    left = [os.path.exists(f"/proc/{name[5:]}") for name in os.listdir() if name[:5] == "left-"]
+    """
+    flags = ["--max-restarts", 1, "--on-restart", "again"]
+    run(
+        project,
+        source,
+        *flags,
+        library=library,
+        facts="[sys.argv[1:], {*left} == {False}]",
+        ranks=2,
+    )
+    assert project.reports() == [[["again"], True]] * 2 and imports(project, "heavy") == loads
+
+
 def test_no_preload(project):
     run(project, "import heavy", "--no-preload", ranks=2)
     assert imports(project, "heavy") == 2

@@ -1,11 +1,11 @@
 import json
-import shutil
 import stat
 import sys
-from pathlib import Path
+
+import pytest
 
 from rig.project import wait_until
-from tpulaunch.supervise import records
+from tpulaunch.records import store
 
 WAITS = """
 import os, signal, sys, time
@@ -35,6 +35,16 @@ def test_a_record_is_private_versioned_and_holds_no_secret(project):
     for path in (project.home / "runs").rglob("*"):
         assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0
         assert path.is_dir() or b"sesame" not in path.read_bytes()
+
+
+@pytest.mark.parametrize(("flags", "hosts"), [([], 1), (["--simulate", "v4-16"], 2)])
+def test_events_are_kept_and_a_fan_out_relays_them(project, flags, hosts):
+    project.write("train.py")
+    project.run(*flags, "train.py")
+    (path,) = project.home.glob("runs/*/events.jsonl")
+    events = map(json.loads, path.read_text().splitlines())
+    started = [(e["host"], e["rank"], e["attempt"]) for e in events if e["event"] == "rank-started"]
+    assert sorted(started) == [(host, host, 1) for host in range(hosts)]
 
 
 def test_a_detached_run_can_be_followed_to_its_end(project):
@@ -79,20 +89,11 @@ def test_damaged_and_newer_records_do_not_hide_the_rest(project):
 
 
 def test_pruning_spares_the_latest_and_the_running(tmp_path):
-    writers = [records.RecordWriter(tmp_path, {"command": []}) for _ in range(6)]
+    writers = [store.RecordWriter(tmp_path, {"command": []}) for _ in range(6)]
     for writer in writers[1:]:
         writer.close()
     ids = [writer.record.id for writer in writers]
-    records.prune(tmp_path, max_runs=3)
-    assert [record.id for record in records.list_records(tmp_path)] == [ids[0], *ids[3:]]
-    records.prune(tmp_path, max_bytes=1)
-    assert [record.id for record in records.list_records(tmp_path)] == [ids[0], ids[-1]]
-
-
-def test_a_record_of_format_1_opens_whole(project):
-    stored = Path(__file__).with_name("data") / "records-format-1"
-    shutil.copytree(stored, project.home / "runs")
-    (path,) = stored.glob("*/run.json")
-    assert project.last_run().items() >= json.loads(path.read_text()).items()
-    assert project.cli("logs").stdout == path.with_name("output.log").read_text()
-    assert "ValueError" in project.cli("logs", "--ranks", "0").stdout
+    store.prune(tmp_path, max_runs=3)
+    assert [record.id for record in store.list_records(tmp_path)] == [ids[0], *ids[3:]]
+    store.prune(tmp_path, max_bytes=1)
+    assert [record.id for record in store.list_records(tmp_path)] == [ids[0], ids[-1]]

@@ -219,7 +219,9 @@ def test_no_tpu_is_said_or_refused_but_never_silent(machine):
         machine().plan("jax", require_tpu=True)
     with pytest.raises(LaunchError, match="Settings > Accelerator"):
         machine(None, kaggle("v3-8")).plan("xmp")
-    assert machine(None, kaggle("v3-8")).plan("xmp", env="PJRT_DEVICE=CPU").job.device == "cpu"
+    assert (
+        machine(None, kaggle("v3-8")).plan("xmp", env="PJRT_DEVICE=CPU").job.device.value == "cpu"
+    )
     box = machine("v6e-4")
     shutil.rmtree(box.root / "dev")
     with pytest.raises(LaunchError, match="--privileged"):

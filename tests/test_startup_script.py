@@ -1,11 +1,15 @@
 """The startup script: checked by real linters, and booted under real systemd."""
 
+import ast
+import base64
 import fcntl
+import io
 import json
 import re
 import shutil
 import subprocess
 import sys
+import tarfile
 
 import pytest
 
@@ -15,10 +19,9 @@ from rig.fuzz import words
 from rig.hosts import gke
 from rig.metadata_server import MetadataServer
 from rig.project import EXAMPLES, wait_until
-from tpulaunch.cloud import startup
-from tpulaunch.flags import build
-
-pytestmark = pytest.mark.hosts
+from tpulaunch.deploy import startup
+from tpulaunch.deploy.vm_bundle import without_prose
+from tpulaunch.options.fields import build
 
 AWKWARD = ["%h 100%", "$HOME ${X} $(id)", "it's", '"q"', "a\nEND\nb", "", "é\\", "@@user@@", ";"]
 REPORTS = """
@@ -85,9 +88,36 @@ def test_any_arguments_stay_text_through_bash(seed):
         (["/a.py", *["x" * 100_000] * 2], "metadata takes 256"),
     ],
 )
-def test_what_cannot_go_into_metadata_is_refused(project, words, advice):
-    message = project.refused("startup-script", *words)
+def test_what_cannot_go_into_metadata_is_refused(project, refused, words, advice):
+    message = refused("startup-script", *words)
     assert advice in message and "abcdefgh1234" not in message
+
+
+def test_a_vm_gets_a_small_copy_that_runs_a_job_and_says_what_it_lacks(project):
+    script = render()
+    assert len(script) < 180 << 10
+    with tarfile.open(fileobj=io.BytesIO(base64.b85decode(heredoc(script, "cat")))) as archive:
+        for member in archive:
+            project.write(f"vm/{member.name}", archive.extractfile(member).read())
+    command = [sys.executable, "-S", "-E", project / "vm/tpulaunch/boot.py", "tpulaunch.cli"]
+
+    def on_vm(*words, status=0):
+        return project.finish(project.spawn([*command, *words]), status)
+
+    assert on_vm("run", "--quiet", project.write("train.py", "print('ran')")).stdout == "ran\n"
+    for line in (["ps"], ["logs"], ["info"], ["env"], ["explain"], ["doctor", "--help"]):
+        on_vm(*line)
+    assert "only what a host needs" in on_vm("tpu", "list", status=2).stderr
+
+
+def test_the_copy_lacks_only_prose():
+    def code(source):
+        nodes = ast.walk(ast.parse(source))
+        return [(type(node), getattr(node, "lineno", 0), getattr(node, "id", "")) for node in nodes]
+
+    source = 'def f():\n    """Größe\n\n    # b"""\n    return "é # kept"  # é dropped\n'.encode()
+    assert without_prose(source) == 'def f():\n    ""\n\n\n    return "é # kept"'.encode()
+    assert code(without_prose(source)) == code(source)
 
 
 class Vm:
@@ -163,6 +193,7 @@ def publish_package(project, debs):
     )
 
 
+@pytest.mark.hosts
 @needs.test_hosts
 @needs.systemd
 @needs.jax
@@ -214,6 +245,7 @@ def test_an_interrupted_job_is_resumed_and_a_finished_one_is_not_rerun(project, 
     assert "open-sesame" not in script + vm.journal.read_text()
 
 
+@pytest.mark.hosts
 @needs.test_hosts
 @needs.systemd
 def test_a_pod_runs_an_archive_and_reports_its_failure_once(project, cluster, boot):
@@ -233,6 +265,7 @@ def test_a_pod_runs_an_archive_and_reports_its_failure_once(project, cluster, bo
         assert vm.journal.read_text().count("rank 1 on host-1 exited with status 3") == 1
 
 
+@pytest.mark.hosts
 @needs.test_hosts
 @needs.systemd
 def test_a_shutdown_reaches_the_script_and_a_failed_start_is_reported(project, cluster, boot):

@@ -7,15 +7,16 @@ import pytest
 
 from tpulaunch import script
 from tpulaunch.host import observe
-from tpulaunch.options import Options
+from tpulaunch.options.groups import JobOptions
 from tpulaunch.plan import make_plan
+from tpulaunch.records import folders
+from tpulaunch.records.logfile import LogFile, LogReader
 from tpulaunch.redact import Redactor, is_secret_name, redact_args
-from tpulaunch.supervise import memory, storage
+from tpulaunch.supervise import memory
 from tpulaunch.supervise.attempt import Timing
-from tpulaunch.supervise.console import Lane, Screen, Writer
-from tpulaunch.supervise.logfile import LogFile, LogReader
-from tpulaunch.supervise.outcome import describe_death
+from tpulaunch.supervise.console import Screen, SharedOutput, Writer
 from tpulaunch.supervise.repeats import Repeats
+from tpulaunch.supervise.report import describe_death
 from tpulaunch.supervise.run import Run
 
 
@@ -28,8 +29,8 @@ def test_lines_never_mix_however_they_are_cut():
     rng = random.Random(0)
     for _ in range(50):
         shown = []
-        lane = Lane(shown.append)
-        writers = {name: Writer([lane], f"[{name}] ") for name in "abc"}
+        output = SharedOutput(shown.append)
+        writers = {name: Writer([output], f"[{name}] ") for name in "abc"}
         lines = {name: [name * rng.randint(0, 30) for _ in range(20)] for name in writers}
         pieces = {n: in_pieces(rng, "".join(f"{x}\n" for x in lines[n]).encode()) for n in writers}
         while waiting := [name for name in pieces if pieces[name]]:
@@ -42,9 +43,9 @@ def test_lines_never_mix_however_they_are_cut():
 @pytest.mark.parametrize("seed", range(30))
 def test_a_line_is_shown_as_often_as_one_rank_prints_it(seed):
     rng, shown, repeats = random.Random(seed), [], Repeats()
-    lane = Lane(shown.append)
+    output = SharedOutput(shown.append)
     lines = [rng.choices([b"one\n", b"two\n", b"three\n"], k=20) for _ in range(2)]
-    waiting = {Writer([lane], repeats=repeats): list(each) for each in lines}
+    waiting = {Writer([output], repeats=repeats): list(each) for each in lines}
     while writers := [writer for writer in waiting if waiting[writer]]:
         writer = rng.choice(writers)
         size = rng.randint(1, 3)
@@ -55,8 +56,8 @@ def test_a_line_is_shown_as_often_as_one_rank_prints_it(seed):
 
 def test_a_bar_redraws_behind_its_prefix_and_is_ended_before_another_line():
     shown = []
-    lane = Lane(shown.append)
-    bar, other = Writer([lane], "[0] "), Writer([lane], "[1] ")
+    output = SharedOutput(shown.append)
+    bar, other = Writer([output], "[0] "), Writer([output], "[1] ")
     bar.write(b"\r10%")
     bar.write(b"\r20%")
     other.write(b"hello\n")
@@ -111,7 +112,7 @@ def test_the_cache_loses_its_least_recently_used_programs(tmp_path):
     for age in range(5):
         (tmp_path / str(age)).write_bytes(b"x" * 10)
         os.utime(tmp_path / str(age), (1000 - age, 1))
-    storage.prune_cache(tmp_path, limit=25)
+    folders.prune_cache(tmp_path, limit=25)
     assert sorted(os.listdir(tmp_path)) == ["0", "1"]
 
 
@@ -138,7 +139,7 @@ def test_the_kernels_memory_kills_are_counted(tmp_path, cgroup, counter):
 def test_a_long_silence_is_mentioned_once(project):
     project.write("train.py", "import time\ntime.sleep(1.5)")
     found = script.read("train.py", [], project.folder)
-    plan = make_plan(observe(project.env), found, Options(), project.env)
+    plan = make_plan(observe(project.env), found, JobOptions(), project.env)
     shown = []
-    Run(plan, Options(), {}, project.env).execute(Screen(shown.append), Timing(long_silence=0.2))
+    Run(plan, JobOptions(), {}, project.env).execute(Screen(shown.append), Timing(long_silence=0.2))
     assert b"".join(shown).count(b"no output for") == 1

@@ -148,7 +148,7 @@ def test_what_torch_tpu_cannot_do_is_refused(machine, kind, options, message):
 )
 def test_which_jobs_get_the_gpus(machine, source, environ, packages, expected):
     job = machine(None, environ, packages, gpus=4).plan(source).job
-    assert (job.device, job.ranks) == expected
+    assert (job.device.value, job.ranks) == expected
 
 
 def test_gpus_are_shared_as_chips_are_and_keep_their_fp16(machine):

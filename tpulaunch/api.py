@@ -1,4 +1,4 @@
-"""The Python door, for people who start their own processes."""
+"""For people who start their own processes."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import os
 import sys
 
 from tpulaunch.errors import LaunchError
-from tpulaunch.flags import build
 from tpulaunch.host import Host, observe
 from tpulaunch.host.packages import LIBPYTHON
-from tpulaunch.options import Options
+from tpulaunch.options.fields import build
+from tpulaunch.options.groups import JobOptions
 from tpulaunch.plan import Change, plan_repairs
 from tpulaunch.worker.context import inside_job
 from tpulaunch.worker.preload import started_runtime
@@ -25,7 +25,7 @@ def fix_env(engine: str = "xmp") -> list[Change]:
 
     Call it before importing torch_xla or JAX. Calling it again changes nothing.
     """
-    options = build(Options, {"engine": engine})
+    options = build(JobOptions, {"engine": engine})
     if inside_job():
         return []  # The plan has made the repairs, and this process may have its own place by now.
     host = detect()

@@ -14,6 +14,8 @@ class _Explained(Exception):
 class LaunchError(_Explained):
     """A request refused before anything started. The message names the cause and the fix."""
 
+    status = 2  # For a command to exit with.
+
 
 class RankError(_Explained):
     """A launched job failed. `rank` is the first to fail, or None if the failure was no rank's."""

@@ -7,7 +7,7 @@ import fcntl
 import socket
 import struct
 
-from tpulaunch.job import Pod
+from tpulaunch.model.job import Pod
 
 _SIOCGIFADDR = 0x8915
 
@@ -33,7 +33,7 @@ def own_address(pod: Pod) -> str | None:
     for peer in addresses_of(next(others, "")):
         family = socket.AF_INET6 if ":" in peer else socket.AF_INET
         with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect((peer, pod.meeting_port))  # Sends nothing.
+            probe.connect((peer, pod.rendezvous_port))  # Sends nothing.
             return own[0] if own and is_loopback(peer) else str(probe.getsockname()[0])
     return None
 

@@ -1,4 +1,4 @@
-"""The path that every door takes: observe, plan, claim the chips, check, run."""
+"""The path that every entry point takes: observe, plan, claim the chips, check, run."""
 
 from __future__ import annotations
 
@@ -12,21 +12,21 @@ from pathlib import Path
 from tpulaunch.errors import LaunchError
 from tpulaunch.host import Host, observe
 from tpulaunch.host.accelerate_config import read_config
-from tpulaunch.job import RESTARTS, Pod
-from tpulaunch.options import Options
+from tpulaunch.model.job import RESTARTS, Device, Pod
+from tpulaunch.options.groups import JobOptions
 from tpulaunch.plan import Plan, chips, make_plan
 from tpulaunch.ranges import count, name_all
+from tpulaunch.records.folders import cache_folder
 from tpulaunch.script import Script
 from tpulaunch.supervise.peers import Peers
 from tpulaunch.supervise.run import Run
-from tpulaunch.supervise.storage import cache_folder
 
 
 @dataclass(frozen=True)
 class Launch:
     host: Host
     plan: Plan
-    options: Options
+    options: JobOptions
     environ: Mapping[str, str]
 
     def open_run(
@@ -36,7 +36,7 @@ class Launch:
         secret_names: Container[str] = (),
         restarted: bool = False,
     ) -> Run:
-        """`token` is a fan-out's, for the hosts' meeting."""
+        """`token` is a fan-out's, for the hosts' rendezvous."""
         if self.plan.needs_tpu:
             from tpulaunch.diagnose.checks import certain_to_fail
 
@@ -45,7 +45,7 @@ class Launch:
                 raise LaunchError(f"This launch would fail.\n{reasons}")
         frameworks, peers = self.host.frameworks, Peers()
         if self.plan.job.pod:
-            from tpulaunch.pod.member import peers_of
+            from tpulaunch.rendezvous.client import peers_of
 
             peers = peers_of(self.plan.job, self.options, frameworks, token)
         return Run(
@@ -68,7 +68,9 @@ def working_folder() -> Path:
 
 
 @contextlib.contextmanager
-def prepare(script: Script, options: Options, group: Pod | None = None) -> Iterator[Launch]:
+def prepare(
+    script: Script, options: JobOptions, group: Pod | None = None, dry_run: bool = False
+) -> Iterator[Launch]:
     """The job's chips are its own until the block ends."""
     if options.accelerate_config and not os.path.isfile(options.accelerate_config):
         raise LaunchError(
@@ -76,7 +78,7 @@ def prepare(script: Script, options: Options, group: Pod | None = None) -> Itera
             "`accelerate config` writes one."
         )
     environ = dict(os.environ)
-    host, group = observe({**environ, **options.env}), group or _simulated_pod(options)
+    host, group = observe({**environ, **options.env}), group or _rehearsed_pod(options)
 
     cache = cache_folder(environ)
     config = functools.partial(read_config, options.accelerate_config, {**environ, **options.env})
@@ -99,20 +101,22 @@ def prepare(script: Script, options: Options, group: Pod | None = None) -> Itera
     with Claims(host) as claims:
         with claims.turn():
             launch = plan_around(claims.taken()) if options.chips_wanted else launch
-            if not options.dry_run and not claims.take(launch.plan.chip_ids):
+            if not dry_run and not claims.take(launch.plan.chip_ids):
                 raise chips.none_free(claims.taken(), "chip" if host.chips else "GPU")
         yield launch
 
 
 def _needs_claims(launch: Launch) -> bool:
-    """A plain script may never open a chip, and a pod's meeting lets a newer launch take over."""
+    """A plain script may never open a chip, and a pod's rendezvous lets a newer launch take over."""
     job = launch.plan.job
-    may_not = job.engine == "python" or (job.device == "tpu" and not launch.plan.needs_tpu)
+    may_not = launch.plan.choice.engine.plain or (
+        job.device is Device.TPU and not launch.plan.needs_tpu
+    )
     sure_to_open_them = not may_not and not job.pod and os.access("/dev/shm", os.W_OK)
     return bool(launch.plan.chip_ids and (launch.options.chips_wanted or sure_to_open_them))
 
 
-def _simulated_pod(options: Options) -> Pod | None:
+def _rehearsed_pod(options: JobOptions) -> Pod | None:
     """Host 0 of a rehearsal that takes several launchers."""
     if not options.simulate or options.this_host_only or options.chips_wanted:
         return None

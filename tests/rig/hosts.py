@@ -5,10 +5,10 @@ from pathlib import Path
 
 from rig.fake_host import add_chips, add_gpus, platform_variables
 from tpulaunch import script
-from tpulaunch.flags import build
 from tpulaunch.host import metadata, observe
 from tpulaunch.host.packages import LIBPYTHON
-from tpulaunch.options import Options
+from tpulaunch.options.fields import build
+from tpulaunch.options.groups import JobOptions
 from tpulaunch.plan import make_plan
 
 CURRENT = {
@@ -82,7 +82,7 @@ class Machine:
         return script.read(target, args, self.cwd, search_path=[str(self.site)])
 
     def plan(self, source, args=(), files=(), target="train.py", cache=None, taken=None, **options):
-        options = build(Options, options)
+        options = build(JobOptions, options)
         found = self.read(source, args, files, target)
         return make_plan(
             self.observe(**options.env), found, options, self.environ, cache, None, taken

@@ -52,5 +52,6 @@ def isolate():
     return True
 
 
-REAL_ROOT = os.geteuid() == 0  # sshd changes user, which a user namespace does not allow.
+# sshd changes user, which a user namespace does not allow. xdist's workers start inside one.
+REAL_ROOT = os.environ.setdefault("RIG_REAL_USER", str(os.geteuid())) == "0"
 PRIVATE_NETWORK = isolate()

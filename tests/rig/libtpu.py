@@ -16,7 +16,7 @@ def patch(tpu):
             os.waitpid(child, 0)
             os._exit(0)
         from tpulaunch.worker.context import current
-        current().channel.send = lambda *args, **fields: None
+        current().channel.send = lambda event: None
     tpu.configure_topology = then_start_in_a_child
 after_import("torch_xla._internal.tpu", patch)
 """

@@ -1,6 +1,5 @@
 """Marks that skip a test, with the reason, where what it needs is missing."""
 
-import importlib.util
 import shutil
 import sys
 
@@ -9,23 +8,20 @@ import pytest
 from rig.cluster import BARE, SSHD, own_cgroup
 from rig.isolation import PRIVATE_NETWORK, REAL_ROOT
 
-
-def package(name):
-    missing = importlib.util.find_spec(name) is None
-    return pytest.mark.skipif(missing, reason=f"{name} is not installed")
+package = pytest.mark.package  # conftest.py does the skipping.
 
 
 def program(name):
     return pytest.mark.skipif(not shutil.which(name), reason=f"{name} is not on PATH")
 
 
-linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
-namespaces = pytest.mark.skipif(
-    not (PRIVATE_NETWORK and shutil.which("ip")), reason="needs Linux namespaces and `ip`"
-)
 test_hosts = pytest.mark.skipif(
     not (PRIVATE_NETWORK and shutil.which("ip") and SSHD and BARE.exists() and REAL_ROOT),
     reason="needs root, Linux namespaces, `ip`, sshd and `make .venvs/bare`",
+)
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+namespaces = pytest.mark.skipif(
+    not (PRIVATE_NETWORK and shutil.which("ip")), reason="needs Linux namespaces and `ip`"
 )
 systemd = pytest.mark.skipif(
     not (shutil.which("systemctl") and shutil.which("dpkg-deb") and own_cgroup()),

@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from rig.cluster import GATEWAY
 from rig.metadata_server import MetadataServer
-from tpulaunch.hardware import SliceType
+from tpulaunch.model.hardware import SliceType
 
 PROJECT, ZONE, OTHER_ZONE = "lab", "us-central1-a", "us-west4-a"
 OWN = {"created-by": "tpulaunch", "tpulaunch-user": "tester"}

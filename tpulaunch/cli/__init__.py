@@ -1,17 +1,16 @@
-"""The command-line door."""
+"""The command line."""
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from tpulaunch import __version__
-from tpulaunch.cli.command import Command, HelpWanted
 from tpulaunch.errors import LaunchError, did_you_mean
-
-REFUSED = 2
+from tpulaunch.options.parser import Command, HelpWanted
 
 # Each command's module and summary. A module is imported only when its command runs.
 COMMANDS = {
@@ -28,6 +27,7 @@ COMMANDS = {
     "tpu delete": ("cloud", "delete a Cloud TPU"),
     "startup-script": ("render", "print a TPU VM startup script that runs a script"),
     "jobset": ("render", "print a Kubernetes JobSet that runs a script on GKE"),
+    "completion": ("completion", "print a script that completes commands and options"),
 }
 
 
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except LaunchError as error:
         print(f"tpulaunch: error: {error}", file=sys.stderr)
-        return REFUSED
+        return error.status
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
@@ -76,14 +76,26 @@ def _dispatch(words: list[str]) -> int:
         hint = did_you_mean(name, COMMANDS) or " `tpulaunch --help` lists them."
         raise LaunchError(f"There is no command {name!r:.80}.{hint}")
 
-    module, summary = COMMANDS[name]
-    command: Command = importlib.import_module(f"{__name__}.{module}").COMMANDS[name]
+    command = load(name)
     try:
         options, operands = command.parse(f"tpulaunch {name}", rest)
     except HelpWanted:
-        print(command.help(f"tpulaunch {name}", summary))
+        print(command.help(f"tpulaunch {name}", COMMANDS[name][1]))
         return 0
     return command.action(options, operands)
+
+
+def load(name: str) -> Command:
+    command: Command = import_command_module(COMMANDS[name][0]).COMMANDS[name]
+    return command
+
+
+def import_command_module(name: str) -> Any:
+    if not importlib.util.find_spec(f"{__name__}.{name}"):
+        raise LaunchError(
+            "A startup script installs only what a host needs. Install tpulaunch whole."
+        )
+    return importlib.import_module(f"{__name__}.{name}")
 
 
 def _overview() -> str:

@@ -7,17 +7,17 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from tpulaunch.options import Options
+from tpulaunch.options.groups import RunOptions
 from tpulaunch.supervise.console import Screen
 
 
 def detach(
-    run_id: str, options: Options, warnings: Sequence[str], execute: Callable[[Screen], int]
+    run_id: str, options: RunOptions, warnings: Sequence[str], execute: Callable[[Screen], int]
 ) -> int:
     sys.stdout.flush()
     if child := os.fork():
         os.waitpid(child, 0)
-        hint = [] if options.quiet else [f"follow it with `tpulaunch logs --follow {run_id}`"]
+        hint = [] if options.job.quiet else [f"follow it with `tpulaunch logs --follow {run_id}`"]
         for line in (*warnings, *hint):
             print(f"tpulaunch: {line}", file=sys.stderr)
         print(json.dumps({"id": run_id}) if options.json else run_id)

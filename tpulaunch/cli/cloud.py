@@ -11,49 +11,53 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from tpulaunch import flags
 from tpulaunch.cli import many_hosts
-from tpulaunch.cli.command import Command
 from tpulaunch.cli.runs import print_table
-from tpulaunch.cloud import startup
 from tpulaunch.cloud.access import Access, Key
 from tpulaunch.cloud.billing import Billing
-from tpulaunch.cloud.ledger import Page
+from tpulaunch.cloud.ledger import LedgerEntry
 from tpulaunch.cloud.lifecycle import Lifecycle
-from tpulaunch.cloud.order import Order
 from tpulaunch.cloud.provider import Provider
 from tpulaunch.cloud.resources import Tpu
 from tpulaunch.cloud.service import Call, Service, deletion
 from tpulaunch.cloud.settings import Settings, check_name, need_zones
+from tpulaunch.cloud.spec import TpuSpec
 from tpulaunch.cloud.waiting import Stopped
+from tpulaunch.deploy import startup
 from tpulaunch.errors import LaunchError
-from tpulaunch.flags import option, switch
-from tpulaunch.hardware import SliceType
-from tpulaunch.options import Options, OrderOptions, PlaceOptions, refuse_conflicts
-from tpulaunch.pod.client import RemoteRun
-from tpulaunch.pod.fanout import Ending
-from tpulaunch.pod.ssh import check_client
+from tpulaunch.model.hardware import SliceType
+from tpulaunch.model.outcome import Outcome
+from tpulaunch.options.fields import group, option, switch
+from tpulaunch.options.groups import PlaceOptions, RunOptions, TpuOptions
+from tpulaunch.options.parser import Command
+from tpulaunch.options.readers import read_text, read_type
+from tpulaunch.remote.run import RemoteRun
+from tpulaunch.remote.ssh import check_client
 from tpulaunch.supervise.stopping import StopRequests
 
 
 # fmt: off
 @dataclass(frozen=True)
-class CreateOptions(OrderOptions):
-    type: SliceType | None = option(None, flags.read_type, "TYPE", "of each slice, such as v5e-16")
+class CreateOptions:
+    place: PlaceOptions = group(PlaceOptions)
+    tpu: TpuOptions = group(TpuOptions)
+    type: SliceType | None = option(None, read_type, "TYPE", "of each slice, such as v5e-16")
     startup_script: str | None = option(
-        None, flags.read_text, "FILE", "for every worker, as `tpulaunch startup-script` prints it")
+        None, read_text, "FILE", "for every worker, as `tpulaunch startup-script` prints it")
     dry_run: bool = switch("show the requests and send none")
     json: bool = switch("print JSON")
 # fmt: on
 
 
 @dataclass(frozen=True)
-class ListOptions(PlaceOptions):
+class ListOptions:
+    place: PlaceOptions = group(PlaceOptions)
     json: bool = switch("print JSON")
 
 
 @dataclass(frozen=True)
-class DeleteOptions(PlaceOptions):
+class DeleteOptions:
+    place: PlaceOptions = group(PlaceOptions)
     dry_run: bool = switch("show the requests and send none")
 
 
@@ -76,7 +80,9 @@ def _working_on(
     for warning in billing.idle_warnings(but=name):
         say(warning)
     try:
-        yield Provider(name, settings, service, Page(os.environ, settings.project, name), stop, say)
+        yield Provider(
+            name, settings, service, LedgerEntry(os.environ, settings.project, name), stop, say
+        )
     finally:
         for line in billing.statement(name):
             say(line)
@@ -91,19 +97,18 @@ def _interruptibly(name: str, settings: Settings, work: Callable[[Provider], Non
     return 128 + (stop.signal or 0)
 
 
-def _order(
+def _spec(
     name: str,
     kind: SliceType,
-    options: OrderOptions,
+    options: CreateOptions | RunOptions,
     settings: Settings,
-    dry_run: bool,
     metadata: Mapping[str, str],
-) -> Order:
-    order = Order(name, kind, options, settings, metadata)
-    if order.warning:
-        _say(order.warning)
-    key = "<your key>" if dry_run else Key.of(settings.user, os.environ).entry
-    return dataclasses.replace(order, metadata={**metadata, "ssh-keys": key})
+) -> TpuSpec:
+    spec = TpuSpec(name, kind, options.tpu, settings, metadata, isinstance(options, RunOptions))
+    if spec.warning:
+        _say(spec.warning)
+    key = "<your key>" if options.dry_run else Key.of(settings.user, os.environ).entry
+    return dataclasses.replace(spec, metadata={**metadata, "ssh-keys": key})
 
 
 def _as_data(calls: list[Call]) -> list[dict[str, object]]:
@@ -114,19 +119,18 @@ def create(options: CreateOptions, operands: list[str]) -> int:
     name = _the_name(operands, "create NAME --type v5e-8")
     if not options.type:
         raise LaunchError(f"Give its type, as in: tpulaunch tpu create {name} --type v5e-8")
-    refuse_conflicts(options)
-    settings, metadata = Settings.read(options, os.environ), {}
+    settings, metadata = Settings.read(options.place, os.environ), {}
     if options.startup_script:
         script = startup.read_script(options.startup_script)
         metadata["startup-script"] = f"<{len(script)} characters>" if options.dry_run else script
-    order = _order(name, options.type, options, settings, options.dry_run, metadata)
+    spec = _spec(name, options.type, options, settings, metadata)
     if options.dry_run:
-        print(json.dumps({"requests": _as_data(list(map(order.call, settings.zones)))}, indent=2))
+        print(json.dumps({"requests": _as_data(list(map(spec.call, settings.zones)))}, indent=2))
         return 0
 
     def work(provider: Provider) -> None:
-        with provider.page.held():
-            tpu = provider.obtain(order, patient=order.is_queued)
+        with provider.entry.held():
+            tpu = provider.obtain(spec, patient=spec.is_queued)
         if not metadata.items() <= tpu.nodes[0].metadata.items():
             _say(f"warning: {name} was made earlier, and keeps the startup script that it had")
         print(json.dumps(_describe(tpu, settings), indent=2) if options.json else f"{tpu} is ready")
@@ -149,9 +153,9 @@ def _describe(tpu: Tpu, settings: Settings) -> dict[str, object]:
 
 
 def list_(options: ListOptions, _: list[str]) -> int:
-    settings = Settings.read(options, os.environ)
+    settings = Settings.read(options.place, os.environ)
     billing = Billing(settings, Service(settings), os.environ)
-    zones = need_zones(settings.zones if options.zone else billing.known_zones())
+    zones = need_zones(settings.zones if options.place.zone else billing.known_zones())
     tpus = list(billing.survey(zones))
     jobs = list(map(billing.job_on, tpus))
     if options.json:
@@ -173,9 +177,9 @@ def _row(tpu: Tpu, job: str) -> tuple[str, ...]:
 
 
 def delete(options: DeleteOptions, operands: list[str]) -> int:
-    name, settings = _the_name(operands, "delete NAME"), Settings.read(options, os.environ)
+    name, settings = _the_name(operands, "delete NAME"), Settings.read(options.place, os.environ)
     if options.dry_run:
-        noted = None if options.zone else Page(os.environ, settings.project, name).zone
+        noted = None if options.place.zone else LedgerEntry(os.environ, settings.project, name).zone
         zones = need_zones((noted,) if noted else settings.zones)
         calls = [
             deletion(settings.project, z, name, queued) for z in zones for queued in (True, False)
@@ -188,34 +192,34 @@ def delete(options: DeleteOptions, operands: list[str]) -> int:
             provider.delete(tpu)
         else:
             _say(f"there is no TPU {name} in {', '.join(provider.zones)}")
-            provider.page.forget()
+            provider.entry.forget()
 
     return _interruptibly(name, settings, work)
 
 
-def run_on_tpu(options: Options, target: str, as_module: bool, args: list[str]) -> int:
-    name, settings = check_name(options.tpu or ""), Settings.read(options, os.environ)
+def run_on_tpu(options: RunOptions, target: str, as_module: bool, args: list[str]) -> int:
+    name, settings = check_name(options.cloud.tpu or ""), Settings.read(options.place, os.environ)
     request = many_hosts.make_request(options, target, as_module, args)
-    kind = options.create
-    order = _order(name, kind, options, settings, options.dry_run, {}) if kind else None
+    kind = options.cloud.create
+    spec = _spec(name, kind, options, settings, {}) if kind else None
     if options.dry_run:
-        calls = list(map(order.call, settings.zones)) if order else []
-        if options.delete_after:
-            queued = bool(order and order.is_queued)
+        calls = list(map(spec.call, settings.zones)) if spec else []
+        if options.cloud.delete_after:
+            queued = bool(spec and spec.is_queued)
             calls += [deletion(settings.project, zone, name, queued) for zone in settings.zones]
         many_hosts.print_dry_run(request, {"tpu": name, "requests": _as_data(calls)})
         return 0
-    check_client(options.ssh_config)
-    if options.iap and not shutil.which("gcloud"):
+    check_client(options.fanout.ssh_config)
+    if options.tpu.iap and not shutil.which("gcloud"):
         raise LaunchError("--iap needs gcloud on PATH. Install it, or use --internal-ip.")
     service, key = Service(settings), Key.of(settings.user, os.environ)
 
-    def job(run: RemoteRun) -> Ending:
+    def job(run: RemoteRun) -> Outcome:
         with (
             _working_on(name, settings, service, run.stop, run.console.say) as provider,
-            provider.page.held(),
+            provider.entry.held(),
         ):
-            return Lifecycle(run, provider, Access(provider, options, key), order).run()
+            return Lifecycle(run, provider, Access(provider, options, key), spec).run()
 
     return many_hosts.execute(RemoteRun(request, os.environ), job)
 

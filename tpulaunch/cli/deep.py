@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tpulaunch.diagnose.explain import explain
-from tpulaunch.diagnose.model import Finding
 from tpulaunch.diagnose.rules import finding
+from tpulaunch.model.finding import Finding
 from tpulaunch.script import Script
 from tpulaunch.worker import probes
 

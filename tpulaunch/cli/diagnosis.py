@@ -9,17 +9,17 @@ import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from tpulaunch.cli.command import Command
 from tpulaunch.diagnose import checks, holders, logtext, machine
-from tpulaunch.diagnose.model import Finding, worst_first
 from tpulaunch.errors import LaunchError
-from tpulaunch.flags import flag, option, read_seconds, switch
 from tpulaunch.host import Host, observe
+from tpulaunch.model.finding import Finding, worst_first
+from tpulaunch.options.fields import flag, option, switch
+from tpulaunch.options.parser import Command
+from tpulaunch.options.readers import read_seconds
+from tpulaunch.records.folders import runs_folder
+from tpulaunch.records.store import Record, find_record
 from tpulaunch.script import Script
-from tpulaunch.supervise.records import Record, find_record
-from tpulaunch.supervise.storage import runs_folder
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def _deep(host: Host, script: Script | None, timeout: float, passed: list[str]) 
 
     findings = list(deep.check_imports(script, timeout, passed)) if script else []
     preferred = ["torch_xla", "jax"]
-    if not checks.choice_for(script, host, os.environ).torch_xla:
+    if not checks.choice_for(script, host, os.environ).framework.torch_xla:
         preferred.reverse()
     if framework := next((name for name in preferred if name in host.frameworks), None):
         findings += deep.check_runtime(framework, timeout, passed)
@@ -144,11 +144,8 @@ def _logs_of(record: Record, run: dict[str, object]) -> list[str]:
 
 
 def _read(name: str) -> Iterator[str]:
-    if name == "-":
-        yield from logtext.pieces(sys.stdin.buffer)
-        return
     try:
-        with Path(name).open("rb") as file:
+        with open(0 if name == "-" else name, "rb") as file:
             yield from logtext.pieces(file)
     except OSError as error:
         raise LaunchError(

@@ -8,10 +8,10 @@ import shlex
 import sys
 from dataclasses import dataclass
 
-from tpulaunch.cli.command import Command
-from tpulaunch.flags import switch
 from tpulaunch.host import observe
-from tpulaunch.options import Options, RepairOptions
+from tpulaunch.options.fields import group, switch
+from tpulaunch.options.groups import JobOptions
+from tpulaunch.options.parser import Command
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,8 @@ class InfoOptions:
 
 
 @dataclass(frozen=True)
-class EnvOptions(RepairOptions):
+class EnvOptions:
+    job: JobOptions = group(JobOptions, only=("engine", "runtime", "env"))
     json: bool = switch("print JSON")
 
 
@@ -34,8 +35,8 @@ def env(options: EnvOptions, _: list[str]) -> int:
     from tpulaunch.plan import plan_repairs
 
     environ = dict(os.environ)
-    host = observe({**environ, **options.env})
-    changes, notices = plan_repairs(host, Options(**vars(options)), environ)
+    host = observe({**environ, **options.job.env})
+    changes, notices = plan_repairs(host, options.job, environ)
     if options.json:
         print(json.dumps({"env": [change.to_dict() for change in changes]}, indent=2))
     for line in notices if options.json else (*changes, *notices):

@@ -1,56 +1,56 @@
-"""`tpulaunch run` on other hosts, real or simulated."""
+"""`tpulaunch run` on other hosts, real or rehearsed."""
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
 import shlex
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from tpulaunch import flags, pipeline, script
+from tpulaunch import pipeline, script
 from tpulaunch.cli.background import detach
 from tpulaunch.errors import LaunchError
 from tpulaunch.host import observe
-from tpulaunch.options import HostOptions, Options, SetupOptions
-from tpulaunch.pod import client
-from tpulaunch.pod.client import RemoteRun
-from tpulaunch.pod.fanout import Ending, Request
-from tpulaunch.pod.snapshot import Snapshot
-from tpulaunch.pod.ssh import Transport, read_hosts
+from tpulaunch.model.outcome import Outcome
+from tpulaunch.options.fields import as_flags, chosen
+from tpulaunch.options.groups import RunOptions
 from tpulaunch.ranges import count
 from tpulaunch.redact import Redactor, redact_args
+from tpulaunch.remote.fanout import Request
+from tpulaunch.remote.run import RemoteRun, rehearsal_of
+from tpulaunch.remote.snapshot import Snapshot
+from tpulaunch.remote.ssh import Transport, read_hosts
 from tpulaunch.supervise.console import Screen
 
-MAX_SIMULATED_HOSTS = 16
+MAX_REHEARSED_HOSTS = 16
 
 
-def rehearse(options: Options, target: str, as_module: bool, args: list[str]) -> int:
-    assert options.simulate
-    if (hosts := options.simulate.hosts) > MAX_SIMULATED_HOSTS:
+def rehearse(options: RunOptions, target: str, as_module: bool, args: list[str]) -> int:
+    assert options.job.simulate
+    if (hosts := options.job.simulate.hosts) > MAX_REHEARSED_HOSTS:
         raise LaunchError(
-            f"A {options.simulate} has {hosts} hosts, and one machine rehearses up to "
-            f"{MAX_SIMULATED_HOSTS}. Choose a smaller slice."
+            f"A {options.job.simulate} has {hosts} hosts, and one machine rehearses up to "
+            f"{MAX_REHEARSED_HOSTS}. Choose a smaller slice."
         )
     run = RemoteRun(Request(target, as_module, args, options, None), os.environ)
     names = [f"simulated-{index}" for index in range(hosts)]
-    return execute(run, lambda _: run.launch_on(names, client.rehearsal_of(run.record)))
+    return execute(run, lambda _: run.launch_on(names, rehearsal_of(run.record)))
 
 
-def fan_out(options: Options, target: str, as_module: bool, args: list[str]) -> int:
-    hosts = read_hosts(options.hosts) if options.hosts else _hosts_of_this_slice()
+def fan_out(options: RunOptions, target: str, as_module: bool, args: list[str]) -> int:
+    hosts = read_hosts(options.fanout.hosts) if options.fanout.hosts else _hosts_of_this_slice()
     request = make_request(options, target, as_module, args)
     if options.dry_run:
         print_dry_run(request, {"hosts": hosts})
         return 0
-    transport = Transport(options.ssh_config)
+    transport = Transport(options.fanout.ssh_config)
     run = RemoteRun(request, os.environ)
     return execute(run, lambda _: run.launch_on(hosts, transport))
 
 
-def execute(run: RemoteRun, job: Callable[[RemoteRun], Ending]) -> int:
+def execute(run: RemoteRun, job: Callable[[RemoteRun], Outcome]) -> int:
     options = run.request.options
     if options.detach:
         return detach(run.record.id, options, [], lambda screen: run.execute(screen, job))
@@ -68,7 +68,7 @@ def _hosts_of_this_slice() -> list[str]:
     return list(host.slice.hostnames)
 
 
-def make_request(options: Options, target: str, as_module: bool, args: list[str]) -> Request:
+def make_request(options: RunOptions, target: str, as_module: bool, args: list[str]) -> Request:
     """Checks here what can be checked here, and names every file as the hosts will see it."""
     folder = pipeline.working_folder()
 
@@ -90,31 +90,33 @@ def make_request(options: Options, target: str, as_module: bool, args: list[str]
         found = script.read(target, args, folder).target
         needed.append(relative(found.path, "TARGET"))
         target = f"{needed[0]}:{function}" if name else needed[0]
-    files: dict[str, Any] = {
-        option: relative(path, flags.flag(option))
-        for option in ("requirements", "accelerate_config")
-        if (path := getattr(options, option))
-    }
-    snapshot = Snapshot(folder, [*needed, *files.values()])
-    return Request(target, as_module, args, dataclasses.replace(options, **files), snapshot)
+    job, setup = options.job, options.setup
+    if config := job.accelerate_config:
+        job = replace(job, accelerate_config=relative(config, "--accelerate-config"))
+    if setup.requirements:
+        setup = replace(setup, requirements=relative(setup.requirements, "--requirements"))
+    snapshot = Snapshot(
+        folder, [*needed, *filter(None, [setup.requirements, job.accelerate_config])]
+    )
+    return Request(target, as_module, args, replace(options, job=job, setup=setup), snapshot)
 
 
 def print_dry_run(request: Request, facts: dict[str, object]) -> None:
     assert request.snapshot
     options = request.options
-    passed = flags.chosen(options, HostOptions)
-    words = [*flags.as_flags({k: v for k, v in passed.items() if k != "env"})]
-    words += [f"--env={name}" for name in options.env] + ["-m"] * request.as_module
+    passed = chosen(options.job)
+    words = [*as_flags({k: v for k, v in passed.items() if k != "env"})]
+    words += [f"--env={name}" for name in options.job.env] + ["-m"] * request.as_module
     facts = {
         **facts,
         "files": len(request.snapshot.manifest),
-        **flags.chosen(options, SetupOptions),
+        **chosen(options.setup),
         "command": shlex.join(
             ["tpulaunch", "run", *words, request.target, *redact_args(request.args)]
         ),
     }
-    args = [*request.args, *options.restart_args]
-    facts = Redactor({**os.environ, **options.env}, args).data(facts)
+    args = [*request.args, *options.job.restart_args]
+    facts = Redactor({**os.environ, **options.job.env}, args).data(facts)
     if options.json:
         print(json.dumps(facts, indent=2))
         return

@@ -6,41 +6,42 @@ import signal
 import sys
 import time
 
-from tpulaunch.pod import client
-from tpulaunch.pod.fanout import Fanout
+from tpulaunch.model.outcome import State
+from tpulaunch.records.logfile import LogFile
+from tpulaunch.records.store import Record
+from tpulaunch.remote.fanout import Fanout
+from tpulaunch.remote.run import as_stored, ask_hosts, reconnect
 from tpulaunch.supervise.console import Console, Screen, file_sink
-from tpulaunch.supervise.logfile import LogFile
-from tpulaunch.supervise.records import Record
 from tpulaunch.supervise.stopping import StopRequests
 
 
 def state(record: Record) -> str:
-    with client.reconnect(record) as fleet:
-        return client.ask_hosts(record, fleet)
+    with reconnect(record) as group:
+        return ask_hosts(record, group)
 
 
 def logs(record: Record, follow: bool) -> None:
     """From the beginning, as the hosts have kept it. Ctrl-C leaves the job running."""
     console, stop = Console(Screen(file_sink(1)), LogFile(None)), StopRequests()
     try:
-        with client.reconnect(record) as fleet, stop.listening():
+        with reconnect(record) as group, stop.listening():
             if not follow:
-                fleet.each(lambda remote: fleet.follow(remote, console, once=True))
-                fleet.raise_errors()
+                group.each(lambda remote: group.follow(remote, console, once=True))
+                group.raise_errors()
                 return
-            ending = Fanout(fleet, console, stop).watch(detach_on_signal=True)
-            if ending["state"] != "detached":
-                record.amend(outcome=client.as_outcome(ending), transcript_incomplete=True)
-            if report := ending.get("report"):
-                console.say(report)
+            outcome = Fanout(group, console, stop).watch(detach_on_signal=True)
+            if outcome.state is not State.DETACHED:
+                record.amend(outcome=as_stored(outcome), transcript_incomplete=True)
+            if outcome.report:
+                console.say(outcome.report)
     finally:
         console.close()
 
 
 def stop(record: Record) -> None:
-    with client.reconnect(record) as fleet:
-        fleet.each(lambda remote: fleet.signal(remote, signal.SIGTERM))
-        while client.ask_hosts(record, fleet) == "running":
+    with reconnect(record) as group:
+        group.each(lambda remote: group.signal(remote, signal.SIGTERM))
+        while ask_hosts(record, group) == "running":
             time.sleep(0.2)
-        if silent := [remote for remote in fleet.remotes if remote.error]:
-            print(f"tpulaunch: warning: cannot reach {fleet.name(silent)}", file=sys.stderr)
+        if silent := [remote for remote in group.remotes if remote.error]:
+            print(f"tpulaunch: warning: cannot reach {group.name(silent)}", file=sys.stderr)

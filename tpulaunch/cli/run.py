@@ -6,10 +6,11 @@ import json
 import os
 
 from tpulaunch import pipeline, script
+from tpulaunch.cli import import_command_module
 from tpulaunch.cli.background import detach
-from tpulaunch.cli.command import Command
 from tpulaunch.errors import LaunchError
-from tpulaunch.options import Options
+from tpulaunch.options.groups import RunOptions
+from tpulaunch.options.parser import Command
 from tpulaunch.redact import Redactor
 from tpulaunch.supervise.console import Screen
 
@@ -34,19 +35,17 @@ def read_script(operands: list[str]) -> script.Script:
     return script.read(target, args, pipeline.working_folder(), as_module)
 
 
-def run(options: Options, operands: list[str]) -> int:
+def run(options: RunOptions, operands: list[str]) -> int:
     if options.json and not (options.dry_run or options.detach):
         raise LaunchError("--json goes with --dry-run or --detach: stdout belongs to the job.")
-    if options.tpu:
-        from tpulaunch.cli import cloud
-
-        return cloud.run_on_tpu(options, *split_target(operands))
-    if options.remote:
+    if options.cloud.tpu:
+        return int(import_command_module("cloud").run_on_tpu(options, *split_target(operands)))
+    if options.fanout.hosts or options.fanout.all_hosts:
         from tpulaunch.cli import many_hosts
 
         return many_hosts.fan_out(options, *split_target(operands))
 
-    with pipeline.prepare(read_script(operands), options) as launch:
+    with pipeline.prepare(read_script(operands), options.job, dry_run=options.dry_run) as launch:
         plan = launch.plan
         hide = Redactor({**launch.environ, **plan.environ}, plan.job.args)
         if options.dry_run:
@@ -54,7 +53,7 @@ def run(options: Options, operands: list[str]) -> int:
                 json.dumps(hide.data(plan.to_dict()), indent=2) if options.json else plan.describe()
             )
             return 0
-        if options.simulate and plan.job.pod:
+        if options.job.simulate and plan.job.pod:
             from tpulaunch.cli import many_hosts
 
             return many_hosts.rehearse(options, *split_target(operands))
@@ -68,4 +67,4 @@ def run(options: Options, operands: list[str]) -> int:
         return detach(job.record.id, options, warnings, lambda screen: job.execute(screen).status)
 
 
-COMMANDS = {"run": Command(Options, run, "TARGET [ARGS...]", None, TARGETS)}
+COMMANDS = {"run": Command(RunOptions, run, "TARGET [ARGS...]", None, TARGETS)}

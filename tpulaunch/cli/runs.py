@@ -14,15 +14,16 @@ from pathlib import Path
 from typing import Any
 
 from tpulaunch.cli import remote_runs
-from tpulaunch.cli.command import Command
-from tpulaunch.cloud import status
+from tpulaunch.deploy import status
 from tpulaunch.errors import LaunchError
-from tpulaunch.flags import option, read_ranks, switch
-from tpulaunch.pod.client import rank_logs
-from tpulaunch.supervise import logfile
-from tpulaunch.supervise.console import Lane, Writer
-from tpulaunch.supervise.records import Record, find_record, list_records
-from tpulaunch.supervise.storage import runs_folder
+from tpulaunch.options.fields import option, switch
+from tpulaunch.options.parser import Command
+from tpulaunch.options.readers import read_ranks
+from tpulaunch.records import logfile
+from tpulaunch.records.folders import runs_folder
+from tpulaunch.records.store import Record, find_record, list_records
+from tpulaunch.remote.run import rank_logs
+from tpulaunch.supervise.console import SharedOutput, Writer
 
 _RECENT = 20
 
@@ -50,7 +51,7 @@ def ps(options: PsOptions, _: list[str]) -> int:
     runs = []
     for age, record in enumerate(reversed(list_records(runs_folder(os.environ)))):
         try:
-            if record.is_adrift():
+            if record.is_unattended():
                 state = remote_runs.state(record)
                 runs.append({**record.summary(), "state": state})
             elif options.all or age < _RECENT or record.is_running():
@@ -91,7 +92,7 @@ def logs(options: LogsOptions, operands: list[str]) -> int:
             raise LaunchError("On several hosts, --ranks reads the logs once. Drop --follow.")
         with rank_logs(record) as folder:
             _print_logs(record, folder, options)
-    elif record.is_adrift() or (run.get("transcript_incomplete") and run.get("remote")):
+    elif record.is_unattended() or (run.get("transcript_incomplete") and run.get("remote")):
         remote_runs.logs(record, options.follow)
     else:
         _print_logs(record, record.folder, options)
@@ -106,12 +107,12 @@ def _print_logs(record: Record, folder: Path, options: LogsOptions) -> None:
         sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
 
-    lane = Lane(show)
+    output = SharedOutput(show)
     writers: dict[Path, Writer] = {}
     prefixed = options.ranks is None or len(options.ranks) > 1
     for path, data in logfile.follow(paths, record.is_running if options.follow else bool):
         prefix = f"[{path.stem.replace('-', ' ')}] " if prefixed else ""
-        writers.setdefault(path, Writer([lane], prefix)).write(data)
+        writers.setdefault(path, Writer([output], prefix)).write(data)
     for writer in writers.values():
         writer.close()
     if not writers:
@@ -131,13 +132,13 @@ def stop(options: StopOptions, operands: list[str]) -> int:
     if operands:
         record = find_record(runs, operands[0])
     else:
-        running = [each for each in list_records(runs) if each.is_running() or each.is_adrift()]
+        running = [each for each in list_records(runs) if each.is_running() or each.is_unattended()]
         if len(running) > 1:
             raise LaunchError(f"Say which run to stop: {', '.join(each.id for each in running)}.")
         record = running[0] if running else find_record(runs, None)
 
-    was_running = record.is_running() or record.is_adrift()
-    if record.is_adrift():
+    was_running = record.is_running() or record.is_unattended()
+    if record.is_unattended():
         remote_runs.stop(record)
     elif was_running:
         try:

@@ -11,11 +11,10 @@ from pathlib import Path
 from tpulaunch.cloud.provider import Provider
 from tpulaunch.cloud.refusals import Refusal, Why
 from tpulaunch.cloud.resources import Node, Tpu
-from tpulaunch.cloud.waiting import Wait
 from tpulaunch.errors import LaunchError
-from tpulaunch.options import Options
-from tpulaunch.pod.wire import silence_limit
-from tpulaunch.supervise.storage import cloud_folder
+from tpulaunch.options.groups import RunOptions
+from tpulaunch.records.folders import cloud_folder
+from tpulaunch.rendezvous.protocol import silence_limit
 
 _PATIENCE_WITH_UPDATES = 300.0
 
@@ -50,7 +49,7 @@ def _keygen(*arguments: str) -> str:
 @dataclass(frozen=True)
 class Access:
     provider: Provider
-    options: Options
+    options: RunOptions
     key: Key
 
     def arrange(self, tpu: Tpu, config: Path) -> list[str]:
@@ -65,9 +64,9 @@ class Access:
         # ssh keeps the first value that it reads, so the user's config can change only the login.
         blocks = [(f"Host {name}", settings) for name, settings in hosts.items()]
         login = {"User": self.provider.settings.user, "IdentityFile": _token_free(self.key.path)}
-        if self.options.ssh_config:
+        if self.options.fanout.ssh_config:
             blocks.append(
-                ("Host *", {"Include": _quoted(Path(self.options.ssh_config).absolute())})
+                ("Host *", {"Include": _quoted(Path(self.options.fanout.ssh_config).absolute())})
             )
         else:
             login["IdentitiesOnly"] = "yes"
@@ -82,13 +81,13 @@ class Access:
 
     def _authorise(self, node: Node) -> None:
         if node.metadata.get("enable-oslogin", "").upper() == "TRUE":
-            if self.options.ssh_config:
+            if self.options.fanout.ssh_config:
                 return
             raise LaunchError(
                 f"{node.name} uses OS Login. Pass --ssh-config with a file that gives your User "
                 "(`gcloud compute os-login describe-profile`) and IdentityFile."
             )
-        service, wait = self.provider.service, self._wait()
+        service, wait = self.provider.service, self.provider.wait()
         operation = None
         while self.key.entry not in (keys := node.metadata.get("ssh-keys", "").splitlines()):
             wait.show(f"adding an ssh key to {node.name}")
@@ -105,14 +104,11 @@ class Access:
             wait.pause()
             node = service.node(node.zone, node.name) or node
 
-    def _wait(self) -> Wait:
-        return Wait(self.provider.stop, self.provider.say)
-
     def _published(
         self, node: Node, query: str, read: Callable[[Mapping[str, str]], Sequence[str]]
     ) -> list[Sequence[str]] | None:
         """Something from every worker, which a new one takes a moment to publish."""
-        wait = self._wait()
+        wait = self.provider.wait()
         while True:
             values = [read(each) for each in self.provider.service.guest_attributes(node, query)]
             if len(values) == len(node.workers) and all(values):
@@ -122,7 +118,7 @@ class Access:
             wait.pause()
 
     def _trust(self, node: Node) -> dict[str, str]:
-        known = self.provider.page.folder / f"known_hosts-{node.id}"
+        known = self.provider.entry.folder / f"known_hosts-{node.id}"
         if published := self._published(node, "hostkeys/", _host_keys):
             lines = (
                 f"{_alias(node, i)} {key}\n" for i, keys in enumerate(published) for key in keys
@@ -139,8 +135,8 @@ class Access:
         }
 
     def _routes(self, node: Node) -> list[dict[str, str]]:
-        if not self.options.iap:
-            inside = self.options.internal_ip
+        if not self.options.tpu.iap:
+            inside = self.options.tpu.internal_ip
             addresses = [(not inside and w.external_ip) or w.internal_ip for w in node.workers]
             return [{"HostName": address} for address in addresses]
         if not (instances := self._published(node, "deviceInfo/", _instance_name)):

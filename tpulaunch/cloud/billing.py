@@ -25,7 +25,7 @@ class Billing:
     environ: Mapping[str, str]
 
     def known_zones(self) -> tuple[str, ...]:
-        noted = (page.zone for page in ledger.pages(self.environ, self.settings.project))
+        noted = (entry.zone for entry in ledger.entries(self.environ, self.settings.project))
         return tuple(dict.fromkeys(filter(None, [*self.settings.zones, *noted])))
 
     def survey(self, zones: Iterable[str]) -> Iterator[Tpu]:
@@ -50,14 +50,14 @@ class Billing:
 
     def idle_warning(self, tpu: Tpu, job: str) -> str | None:
         """For a TPU of this user's that no client holds and no job needs."""
-        page = ledger.Page(self.environ, self.settings.project, tpu.name)
-        if not tpu.belongs_to(self.settings.user) or page.is_held:
+        entry = ledger.LedgerEntry(self.environ, self.settings.project, tpu.name)
+        if not tpu.belongs_to(self.settings.user) or entry.is_held:
             return None
         if tpu.is_dead:
             why = f"is {tpu.state}, and holds quota"
         elif job.startswith(_ENDED):
             why = f"is still billed, and its job has ended: {job}"
-        elif not job and page.read().get("for_a_run"):
+        elif not job and entry.read().get("for_a_run"):
             why = "is still billed, and the run that asked for it has gone"
         else:
             return None
@@ -79,5 +79,5 @@ class Billing:
                     command = delete_command(self.settings.project, tpu)
                     yield f"still {cost}: {tpu}, {tpu.state}. Delete it with: {command}"
         except Refusal:
-            if ledger.Page(self.environ, self.settings.project, used).zone:
+            if ledger.LedgerEntry(self.environ, self.settings.project, used).zone:
                 yield f"warning: {used} may still be billed. Check with `tpulaunch tpu list`."

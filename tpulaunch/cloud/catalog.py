@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tpulaunch.errors import LaunchError
-from tpulaunch.hardware import SliceType
+from tpulaunch.model.hardware import SliceType
 
 
 @dataclass(frozen=True)

@@ -15,16 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from tpulaunch.errors import LaunchError
-from tpulaunch.pod.mirror import write_whole
-from tpulaunch.supervise import records, storage
+from tpulaunch.files import is_locked, open_private, write_whole
+from tpulaunch.records import folders, store
 
 
-class Page:
-    """One TPU's."""
-
+class LedgerEntry:
     def __init__(self, environ: Mapping[str, str], project: str, name: str) -> None:
-        self.name, self._runs = name, storage.runs_folder(environ)
-        self.folder = storage.cloud_folder(environ) / "tpus" / project / name
+        self.name, self._runs = name, folders.runs_folder(environ)
+        self.folder = folders.cloud_folder(environ) / "tpus" / project / name
 
     def read(self) -> dict[str, Any]:
         with contextlib.suppress(OSError, ValueError, TypeError):
@@ -43,7 +41,7 @@ class Page:
         """The last client's record no longer leads to any host."""
         if launch := self.read().get("launch"):
             with contextlib.suppress(LaunchError):
-                records.Record(self._runs / launch["run"]).amend(remote=None)
+                store.Record(self._runs / launch["run"]).amend(remote=None)
             self.note(launch=launch if keep_launch else None)
 
     def forget(self) -> None:
@@ -53,13 +51,13 @@ class Page:
 
     @property
     def is_held(self) -> bool:
-        return storage.is_locked(self.folder / "lock")
+        return is_locked(self.folder / "lock")
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Two clients that each tried a list of zones could end up with a TPU in each."""
         with self._writing():
-            lock = records.open_private(self.folder / "lock")
+            lock = open_private(self.folder / "lock")
         try:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -84,6 +82,6 @@ class Page:
             ) from None
 
 
-def pages(environ: Mapping[str, str], project: str) -> list[Page]:
-    files: Iterator[Path] = (storage.cloud_folder(environ) / "tpus" / project).glob("*/tpu.json")
-    return [Page(environ, project, path.parent.name) for path in sorted(files)]
+def entries(environ: Mapping[str, str], project: str) -> list[LedgerEntry]:
+    files: Iterator[Path] = (folders.cloud_folder(environ) / "tpus" / project).glob("*/tpu.json")
+    return [LedgerEntry(environ, project, path.parent.name) for path in sorted(files)]

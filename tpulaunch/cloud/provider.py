@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tpulaunch.cloud.ledger import Page
-from tpulaunch.cloud.order import Order
+from tpulaunch.cloud.ledger import LedgerEntry
 from tpulaunch.cloud.refusals import Refusal, Why
 from tpulaunch.cloud.resources import Tpu
 from tpulaunch.cloud.service import Service, deletion
 from tpulaunch.cloud.settings import Settings, need_zones
-from tpulaunch.cloud.waiting import Wait, clock
+from tpulaunch.cloud.spec import TpuSpec
+from tpulaunch.cloud.waiting import Wait, duration
 from tpulaunch.errors import LaunchError
 from tpulaunch.supervise.stopping import StopRequests
 
@@ -27,14 +27,17 @@ class Provider:
     name: str
     settings: Settings
     service: Service
-    page: Page
+    entry: LedgerEntry
     stop: StopRequests
     say: Callable[[str], None]
+
+    def wait(self, outlasts_stop: bool = False) -> Wait:
+        return Wait(self.stop, self.say, self.service.clock, outlasts_stop)
 
     @property
     def zones(self) -> tuple[str, ...]:
         """Where it may be. The zone of the last request comes first."""
-        return tuple(dict.fromkeys(filter(None, [self.page.zone, *self.settings.zones])))
+        return tuple(dict.fromkeys(filter(None, [self.entry.zone, *self.settings.zones])))
 
     def find(self) -> Tpu | None:
         found = [tpu for zone in need_zones(self.zones) if (tpu := self._look_in(zone))]
@@ -58,19 +61,19 @@ class Provider:
                 raise
         return None
 
-    def obtain(self, order: Order, patient: bool) -> Tpu:
+    def obtain(self, spec: TpuSpec, patient: bool) -> Tpu:
         """A ready TPU. If `patient`, a stockout in every zone is waited out."""
         tpu = self.find()
         if tpu and not tpu.is_dead:
-            if not order.is_met_by(tpu):
+            if not spec.is_met_by(tpu):
                 raise LaunchError(f"There is already a {tpu}. Delete it, or choose another name.")
             self.say(f"{tpu} already exists")
         elif tpu:
             self.delete_own(tpu)
-        wait, back_off = Wait(self.stop, self.say), 1.0
+        wait, back_off = self.wait(), 1.0
         while True:
             refusals: dict[str, Refusal] = {}
-            if ready := self._try_zones(order, refusals, tpu if tpu and not tpu.is_dead else None):
+            if ready := self._try_zones(spec, refusals, tpu if tpu and not tpu.is_dead else None):
                 return ready
             tpu, report = None, "\n".join(f"{zone}: {each}" for zone, each in refusals.items())
             if not (patient and any(refusal.may_pass for refusal in refusals.values())):
@@ -80,7 +83,7 @@ class Provider:
             back_off = min(2 * back_off, _LONGEST_BACK_OFF)
 
     def _try_zones(
-        self, order: Order, refusals: dict[str, Refusal], begun: Tpu | None
+        self, spec: TpuSpec, refusals: dict[str, Refusal], begun: Tpu | None
     ) -> Tpu | None:
         """`begun` is what an earlier client has asked for."""
         zones = list(dict.fromkeys([begun.zone, *self.zones] if begun else self.zones))
@@ -88,10 +91,10 @@ class Provider:
             region = zone.rpartition("-")[0]
             if any(r.covers_region and z.startswith(f"{region}-") for z, r in refusals.items()):
                 continue
-            Wait(self.stop, self.say).pause(0)
-            self.page.note(zone=zone, for_a_run=order.for_a_run)
+            self.wait().pause(0)
+            self.entry.note(zone=zone, for_a_run=spec.for_a_run)
             try:
-                operation = None if begun and zone == begun.zone else self._request(order, zone)
+                operation = None if begun and zone == begun.zone else self._request(spec, zone)
                 return self.await_ready(zone, operation, has_other_zones=len(zones) > 1)
             except Refusal as refusal:
                 # After any other refusal a TPU may yet appear here, so no other zone is tried.
@@ -101,14 +104,14 @@ class Provider:
                 self.say(f"{zone}: {refusal.why.value.partition('. ')[0]}")
             if leftover := self._look_in(zone):
                 self.delete_own(leftover)
-            self.page.forget()
+            self.entry.forget()
         return None
 
-    def _request(self, order: Order, zone: str) -> str | None:
+    def _request(self, spec: TpuSpec, zone: str) -> str | None:
         """The operation, or None if the TPU turns out to be there already."""
-        self.say(f"asking for a {order.kind} in {zone}")
+        self.say(f"asking for a {spec.kind} in {zone}")
         try:
-            return self.service.begin(order.call(zone))
+            return self.service.begin(spec.call(zone))
         except Refusal as refusal:
             # A repeated request may be refused for the very quota that the first one took.
             if refusal.why is Why.EXISTS or (refusal.is_local and self._look_in(zone)):
@@ -118,7 +121,7 @@ class Provider:
     def await_ready(
         self, zone: str, operation: str | None = None, has_other_zones: bool = False
     ) -> Tpu:
-        wait, tpu = Wait(self.stop, self.say), None
+        wait, tpu = self.wait(), None
         while True:
             if operation and self.service.is_done(operation):
                 operation = None
@@ -146,7 +149,7 @@ class Provider:
             raise LaunchError(f"{tpu} is stopped. Run `{start}`.")
         may_leave = has_other_zones and tpu.belongs_to(self.settings.user)
         if may_leave and tpu.state in _IN_LINE and waited > _PATIENCE_IN_ONE_LINE:
-            raise Refusal(Why.STOCKOUT, f"still in line after {clock(waited)}")
+            raise Refusal(Why.STOCKOUT, f"still in line after {duration(waited)}")
         if not tpu.queued and waited > _PATIENCE_WITH_A_NODE:
             raise LaunchError(f"{tpu} is still {tpu.state}. Delete it, and create another.")
 
@@ -160,7 +163,7 @@ class Provider:
 
     def delete(self, tpu: Tpu) -> None:
         """Returns once it has gone. Some states refuse a deletion, and some deletions get lost."""
-        wait, operation = Wait(self.stop, self.say, outlasts_stop=True), None
+        wait, operation = self.wait(outlasts_stop=True), None
         left: Tpu | None = tpu
         while left:
             wait.show(f"deleting {tpu}")
@@ -178,8 +181,8 @@ class Provider:
                 raise LaunchError(f"{tpu} is still {left.state}. Try deleting it again later.")
             wait.pause()
             left = self.service.find(tpu.zone, tpu.name)
-        if self.page.zone in (None, tpu.zone):
-            self.page.forget()
+        if self.entry.zone in (None, tpu.zone):
+            self.entry.forget()
         self.say(f"deleted {tpu}")
 
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tpulaunch.cloud.refusals import Refusal, Why
 from tpulaunch.cloud.resources import Node, Queued, Tpu, Worker, assemble
 from tpulaunch.cloud.settings import Settings
+from tpulaunch.cloud.waiting import REAL_TIME, Clock
 from tpulaunch.errors import LaunchError
 
 _TIMEOUT = 30.0
@@ -43,22 +43,27 @@ def deletion(project: str, zone: str, name: str, queued: bool) -> Call:
 
 
 class Service:
-    def __init__(self, settings: Settings, sleep: Callable[[float], None] = time.sleep) -> None:
-        self.project, self._sleep = settings.project, sleep
+    def __init__(self, settings: Settings, clock: Clock = REAL_TIME) -> None:
+        self.project, self.clock = settings.project, clock
         self._client = _connect(settings.endpoint)
 
     def _send(self, method: str, request: Mapping[str, Any]) -> Any:
-        """Any request may be repeated: a create names its TPU, so a second one is refused."""
+        """Any request may be repeated: a create names its TPU, so a second one is refused.
+
+        Google's Retry is bounded only by time, and no one bound both repeats a request that has
+        timed out after 30 s and gives up on an outright refusal within 16 s.
+        """
         pauses = iter(_RETRY_PAUSES)
         while True:
             try:
                 with _as_refusals():
-                    return getattr(self._client, method)(request=request, timeout=_TIMEOUT)
+                    reply = getattr(self._client, method)(request=request, timeout=_TIMEOUT)
+                    return list(reply) if method.startswith("list_") else reply  # Every page.
             except Refusal as refusal:
                 pause = next(pauses, 0)
                 if not pause or refusal.why not in (Why.UNAVAILABLE, Why.INTERNAL):
                     raise
-            self._sleep(pause)
+            self.clock.sleep(pause)
 
     def begin(self, call: Call) -> str:
         """Returns the name of the operation."""
@@ -97,19 +102,11 @@ class Service:
         return Tpu(queued if queued and len(queued.node_names) == 1 else None, [node])
 
     def tpus_in(self, zone: str) -> list[Tpu]:
+        parent = {"parent": path(self.project, zone)}
         return assemble(
-            [_read_queued(zone, each) for each in self._pages(zone, "queued_resources")],
-            [_read_node(zone, each) for each in self._pages(zone, "nodes")],
+            [_read_queued(zone, each) for each in self._send("list_queued_resources", parent)],
+            [_read_node(zone, each) for each in self._send("list_nodes", parent)],
         )
-
-    def _pages(self, zone: str, kind: str) -> Iterator[Any]:
-        request = {"parent": path(self.project, zone), "page_token": ""}
-        while True:
-            page = self._send(f"list_{kind}", request)
-            yield from getattr(page, kind)
-            if not page.next_page_token:
-                return
-            request["page_token"] = page.next_page_token
 
     def set_metadata(self, node: Node, metadata: Mapping[str, str]) -> str:
         """Replaces all of it."""

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tpulaunch.errors import LaunchError
-from tpulaunch.options import PlaceOptions
+from tpulaunch.files import read_saved_text
+from tpulaunch.options.groups import PlaceOptions
 
 ZONE = r"[a-z]+(-[a-z]+)+[0-9]+-[a-z0-9]+"
 
@@ -75,7 +76,7 @@ def _gcloud_property(environ: Mapping[str, str], section: str, key: str) -> str 
 
 def _text(path: Path) -> str:
     with contextlib.suppress(OSError):
-        return path.read_text("utf-8-sig", errors="replace")
+        return read_saved_text(path)
     return ""
 
 

@@ -6,18 +6,22 @@ import importlib.util
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from tpulaunch import engines
 from tpulaunch.diagnose import machine, versions
-from tpulaunch.diagnose.model import Finding, worst_first
 from tpulaunch.diagnose.rules import finding
+from tpulaunch.engines import Choice, Clues
+from tpulaunch.engines.spmd import ENABLES_SPMD
 from tpulaunch.errors import LaunchError
 from tpulaunch.host import Host
-from tpulaunch.host.packages import LIBPYTHON, loader_finds_libpython, release
-from tpulaunch.options import Options
-from tpulaunch.plan import Plan, arguments, engine
-from tpulaunch.plan.engine import Choice
-from tpulaunch.plan.environment import Environment
+from tpulaunch.host.packages import LIBPYTHON, loader_finds_libpython
+from tpulaunch.model.environment import Environment
+from tpulaunch.model.finding import Finding, worst_first
+from tpulaunch.model.job import Device, Start
+from tpulaunch.model.remedies import GPU_ONLY
+from tpulaunch.model.versions import release
+from tpulaunch.options.groups import JobOptions
+from tpulaunch.plan import Plan, arguments
 from tpulaunch.plan.placement import place
-from tpulaunch.remedies import GPU_ONLY
 from tpulaunch.script import Script
 
 # What torch_xla has removed: the name, the release that lacks it, and what to write instead.
@@ -38,22 +42,21 @@ _RULE_OF_VARIABLE = (
 
 def choice_for(script: Script | None, host: Host, environ: Mapping[str, str]) -> Choice:
     if script:
-        return engine.choose(script, Environment(environ, {}), host)
+        return engines.choose(Clues(script, Environment(environ, {}), host))
     only_jax = "jax" in host.frameworks and "torch_xla" not in host.frameworks
-    return Choice.named("jax" if only_jax else "xmp", "")
+    return engines.BY_NAME["jax" if only_jax else "xmp"].impose(host, None)
 
 
 def examine(
     host: Host, environ: Mapping[str, str], script: Script | None, root: Path = Path("/")
 ) -> list[Finding]:
     choice = choice_for(script, host, environ)
-    used = "torch_xla" if choice.torch_xla else "jax" if choice.engine == "jax" else None
     findings = [
         *machine.check(host, environ, root),
-        *versions.check(host, environ, used if script else None),
+        *versions.check(host, environ, choice.framework.package if script else None),
         *_variables(host, environ, choice),
     ]
-    if choice.torch_xla and "torch_xla" in host.frameworks:
+    if choice.framework.torch_xla and "torch_xla" in host.frameworks:
         findings += _libpython(host, environ, root)
     if script:
         findings += _script(script, host, choice)
@@ -66,11 +69,11 @@ def _variables(host: Host, environ: Mapping[str, str], choice: Choice) -> Iterat
         return
     env = Environment(environ, {})
     try:
-        placement = place(env, host, choice, Options())
+        placement = place(env, host, choice, JobOptions())
     except LaunchError as refusal:
         yield finding("bad-tpu-variable", "`tpulaunch run` would refuse", fix=str(refusal))
         return
-    if placement.device != "tpu":
+    if placement.device is not Device.TPU:
         yield finding("bad-tpu-variable", placement.notices[0].text, "warning", "Unset it.")
     groups: dict[str, list[str]] = {}
     for change in env.changes():
@@ -109,12 +112,16 @@ def _script(script: Script, host: Host, choice: Choice) -> Iterator[Finding]:
     ):
         evidence = f"{use} is not yet in torch_xla {torch_xla}"
         yield finding("torch-xla-api-drift", evidence, fix=versions.install_line("torch_xla", host))
-    if choice.spawns_itself and script.usage.find(engine.ENABLES_SPMD):
+    if choice.engine.start is Start.SCRIPT_SPAWNS and script.usage.find(ENABLES_SPMD):
         yield finding("spmd-with-multiprocess", choice.reason, "warning", "Drop the spawn.")
-    for problem in arguments.problems(script, host.frameworks) if choice.torch_xla else ():
+    for problem in (
+        arguments.problems(script, host.frameworks) if choice.framework.torch_xla else ()
+    ):
         fix = f"`tpulaunch run` remedies this. For another launcher: {problem.fix}."
         yield finding(problem.remedy.rule, problem.subject, "warning", fix)
-    for library, subject in arguments.gpu_only(script).items() if choice.torch_xla else ():
+    for library, subject in (
+        arguments.gpu_only(script).items() if choice.framework.torch_xla else ()
+    ):
         yield finding("gpu-only-library", subject, "warning", GPU_ONLY[library])
 
 
@@ -122,15 +129,14 @@ def certain_to_fail(host: Host, plan: Plan) -> list[Finding]:
     job = plan.job
     files = [host.bus.functions[chip].device_file or "" for chip in plan.chip_ids]
     findings = list(machine.access(files))
-    needs = {"torch_xla": job.replicates and job.on_xla, "accelerate": job.engine == "accelerate"}
     own_path = "PYTHONPATH" in {change.name for change in plan.changes}
-    for package, is_needed in needs.items():
-        if is_needed and not own_path and not importlib.util.find_spec(package):
+    needed = ("torch_xla", job.package or "torch_xla") if job.replicates and job.on_xla else ()
+    for package in dict.fromkeys(needed):
+        if not own_path and not importlib.util.find_spec(package):
             line = versions.install_line(package, host)
             findings.append(finding("missing-module", f"{package} is not installed", fix=line))
-    if job.engine == "jax":
-        findings += versions.libtpu_and_chip(host, "jax", plan.environ)
-    elif job.on_xla and job.engine != "python":
-        findings += versions.torch_pair(host)
-        findings += versions.libtpu_and_chip(host, "torch_xla", plan.environ)
+    framework = plan.choice.framework
+    if framework.package and not plan.choice.engine.plain:
+        findings += versions.torch_pair(host) if framework.torch_xla else ()
+        findings += versions.libtpu_and_chip(host, framework.package, plan.environ)
     return [each for each in findings if each.severity == "error"]

@@ -8,10 +8,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tpulaunch.diagnose import logtext
-from tpulaunch.diagnose.matching import Page, Pattern
-from tpulaunch.diagnose.model import SEVERITIES, Finding, Rule, Tier
+from tpulaunch.diagnose.matching import Passage, Pattern
+from tpulaunch.diagnose.rule import Rule, Tier
 from tpulaunch.diagnose.rules import ANY_SCRIPT, RULES, finding, rule_named
 from tpulaunch.diagnose.tracebacks import FirstTraceback, Traceback
+from tpulaunch.model.finding import SEVERITIES, Finding
 from tpulaunch.redact import Redactor
 
 _OVERLAP = 20  # Lines carried into the next piece, for a message that is cut by its end.
@@ -68,13 +69,13 @@ class _Scanner:
         for offset, line in enumerate(lines):
             self._tracebacks.read(line, self._position + offset)
         texts = ["" if _NOT_EVIDENCE.match(text) else text for _, text in lines]
-        page = Page([*self._carried, *texts])
+        passage = Passage([*self._carried, *texts])
         for rule in RULES:
-            self._search(rule, page, self._position - len(self._carried))
+            self._search(rule, passage, self._position - len(self._carried))
         if len(piece) > logtext.PIECE // 2:
             self._remember_dull(shapes)
         self._position += len(lines)
-        self._carried = list(page.lines[-_OVERLAP:])
+        self._carried = list(passage.lines[-_OVERLAP:])
 
     def _remember_dull(self, shapes: set[bytes]) -> None:
         if len(shapes) + len(self._dull) > _MOST_LINES_REMEMBERED:
@@ -83,21 +84,21 @@ class _Scanner:
         numbered = (p for rule in RULES for p in rule.patterns if re.search(r"\d", p))
         anchors = [Pattern.compile(pattern).anchor for pattern in numbered]
         fresh = [shape for shape in shapes - self._dull if len(shape) < 500]
-        text = Page([shape.decode(errors="replace") for shape in fresh]).text
+        text = Passage([shape.decode(errors="replace") for shape in fresh]).text
         if b"mostrecentcall" not in text and not any(anchor in text for anchor in anchors):
             self._dull.update(fresh)
 
-    def _search(self, rule: Rule, page: Page, base: int) -> None:
-        if any(next(page.matches(pattern), None) for pattern in rule.fatal_with):
+    def _search(self, rule: Rule, passage: Passage, base: int) -> None:
+        if any(next(passage.matches(pattern), None) for pattern in rule.fatal_with):
             self._fatal.add(rule)
         known = self._hits.get(rule)
         if known and known.severity == rule.severity and not rule.hangs:
             return
-        for first, last in sorted(span for each in rule.patterns for span in page.matches(each)):
-            evidence = _evidence(page, first, last)
+        for first, last in sorted(span for each in rule.patterns for span in passage.matches(each)):
+            evidence = _evidence(passage, first, last)
             if rule.confirm and not re.search(rule.confirm, evidence):
                 continue
-            severity = max(rule.severity, _level(page.lines[first]), key=SEVERITIES.index)
+            severity = max(rule.severity, _level(passage.lines[first]), key=SEVERITIES.index)
             hit = self._hits.get(rule)
             if not hit or SEVERITIES.index(severity) < SEVERITIES.index(hit.severity):
                 hit = self._hits[rule] = _Hit(rule, evidence, base + first, severity, 0)
@@ -137,7 +138,7 @@ def _with_exception(hits: list[_Hit], traceback: Traceback | None) -> list[_Hit]
     """Weigh the first real exception: a rule's, or one that no rule knows."""
     if not traceback:
         return hits
-    message = Page(traceback.message)
+    message = Passage(traceback.message)
     own = [hit for hit in hits if any(next(message.matches(p), None) for p in hit.rule.patterns)]
     kept = [hit for hit in hits if hit.rule.tier != Tier.EXCEPTION or hit in own]
     causes = [hit for hit in kept if hit.severity == "error" and hit.rule.tier == Tier.CAUSE]
@@ -150,8 +151,8 @@ def _with_exception(hits: list[_Hit], traceback: Traceback | None) -> list[_Hit]
     return [*kept, unknown]
 
 
-def _evidence(page: Page, first: int, last: int) -> str:
-    lines = [line.strip() for line in page.lines[first : last + 1] if line]
+def _evidence(passage: Passage, first: int, last: int) -> str:
+    lines = [line.strip() for line in passage.lines[first : last + 1] if line]
     text = " ".join(lines if len(lines) <= 3 else lines[-1:])
     return "".join(c if c.isprintable() else " " for c in text)
 

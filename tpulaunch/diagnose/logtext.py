@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import gzip
+import io
 import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import IO, Any
+from typing import Any
 
 from tpulaunch.errors import LaunchError
+from tpulaunch.files import encoding_of
 
 PIECE = 1 << 20
 MAX_NOTEBOOK = 256 << 20
@@ -49,17 +52,16 @@ _KAGGLE_CELLS = re.compile(r"\n\d{1,7}\.\ds\r?\n\d{1,9}\r?(?=\n)")
 Line = tuple[str, str]  # Who wrote it, if it says, and its text.
 
 
-def pieces(file: IO[bytes]) -> Iterator[str]:
+def pieces(file: io.BufferedReader) -> Iterator[str]:
     """The log's text, cut at line ends wherever it has any."""
-    blocks = iter(lambda: file.read(PIECE), b"")
-    first = next(blocks, b"")
-    blocks = chain([first], blocks)
-    texts = _decode(_gunzip(blocks) if first[:2] == b"\x1f\x8b" else blocks)
+    texts = _texts(gzip.GzipFile(fileobj=file) if file.peek()[:2] == b"\x1f\x8b" else file)
     head = next(texts, "")
     texts = chain([head], texts)
     held = ""
     for text in _notebook_outputs(texts) if _NOTEBOOK.match(head) else texts:
-        text = held + text
+        if len(text := held + text) < PIECE:
+            held = text
+            continue
         cut = max(text.rfind("\n"), text.rfind("\r")) + 1
         cut = cut if len(text) - cut < PIECE else len(text)
         held = text[cut:]
@@ -67,27 +69,12 @@ def pieces(file: IO[bytes]) -> Iterator[str]:
     yield held
 
 
-def _gunzip(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    """A file that is cut short or damaged gives what it can."""
-    inflater = zlib.decompressobj(wbits=31)
-    with contextlib.suppress(zlib.error):
-        for block in blocks:
-            while block:
-                yield inflater.decompress(block, PIECE)
-                block = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
-                inflater = zlib.decompressobj(wbits=31) if inflater.eof else inflater
-        yield inflater.flush()
-
-
-def _decode(blocks: Iterator[bytes]) -> Iterator[str]:
-    first = next(blocks, b"")
-    sample, encoding = first[:400], "utf-8-sig"
-    if sample[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        encoding = "utf-16"
-    elif len(sample) / 3 < sample.count(0) < len(sample) * 0.6:
-        encoding = "utf-16-le" if sample[1::2].count(0) > sample[::2].count(0) else "utf-16-be"
-    decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
-    return (decoder.decode(block) for block in chain([first], blocks))
+def _texts(file: io.BufferedIOBase) -> Iterator[str]:
+    """An archive that is cut short or damaged gives what it can, which only `read1` allows."""
+    blocks = iter(lambda: file.read1(PIECE), b"")
+    with contextlib.suppress(EOFError, gzip.BadGzipFile, zlib.error):
+        first = next(blocks, b"")
+        yield from codecs.iterdecode(chain([first], blocks), encoding_of(first), "replace")
 
 
 def _notebook_outputs(texts: Iterable[str]) -> Iterator[str]:

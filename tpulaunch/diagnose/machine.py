@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tpulaunch.diagnose import holders
-from tpulaunch.diagnose.model import Finding
 from tpulaunch.diagnose.rules import finding
 from tpulaunch.host import Host
 from tpulaunch.host.pci import read_value
 from tpulaunch.host.platforms import promise_of_tpu
-from tpulaunch.plan.topology import BASE_PORT
+from tpulaunch.model.finding import Finding
+from tpulaunch.model.hardware import BASE_PORT
 
 _GIB = 1 << 30
 _JAX_COORDINATOR_PORT = 8482

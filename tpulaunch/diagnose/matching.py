@@ -49,7 +49,7 @@ class Pattern:
                 yield first.start(), end
 
 
-class Page:
+class Passage:
     """Some lines, searchable as one text."""
 
     def __init__(self, lines: Sequence[str]) -> None:

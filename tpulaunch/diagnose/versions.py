@@ -6,10 +6,10 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 
-from tpulaunch.diagnose.model import Finding
 from tpulaunch.diagnose.rules import finding
 from tpulaunch.host import Host
-from tpulaunch.host.packages import release
+from tpulaunch.model.finding import Finding
+from tpulaunch.model.versions import release
 
 Release = tuple[int, ...]
 

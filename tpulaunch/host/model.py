@@ -100,7 +100,7 @@ class Host:
     def _repr_html_(self) -> str:
         from tpulaunch.host.picture import as_html
 
-        return as_html(self)
+        return as_html(self.rows(), self.slice, self.topology)
 
     def __repr__(self) -> str:
         rows = self.rows()

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from tpulaunch.hardware import GOOGLE_PCI_VENDOR, Generation, generation_on_bus
+from tpulaunch.model.hardware import GOOGLE_PCI_VENDOR, Generation, generation_on_bus
 
 # Google's network cards and disks share the vendor id, but not these device classes.
 _ACCELERATOR_CLASSES = ("0xff", "0x12")

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from tpulaunch.hardware import CHIP_BOUNDS, SINGLE, Bounds, SliceType, host_grid, parse_bounds
 from tpulaunch.host.metadata import Metadata
 from tpulaunch.host.pci import Bus
 from tpulaunch.host.variables import parse_addresses, parse_hostnames, parse_index
+from tpulaunch.model.hardware import CHIP_BOUNDS, SINGLE, Bounds, SliceType, host_grid, parse_bounds
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tpulaunch.job import Target
+from tpulaunch.model.job import Target
 from tpulaunch.notebook import needs
 from tpulaunch.notebook.packing import Packer, variables_of
 from tpulaunch.script import Script, preamble, usage

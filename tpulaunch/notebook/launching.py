@@ -15,13 +15,13 @@ from typing import Any
 
 from tpulaunch import pipeline
 from tpulaunch.errors import LaunchError, RankError
-from tpulaunch.flags import build, flag
+from tpulaunch.model.outcome import Outcome, State
 from tpulaunch.notebook import evidence, packing
 from tpulaunch.notebook.screen import callers_screen
-from tpulaunch.options import Options
-from tpulaunch.supervise.outcome import Outcome
+from tpulaunch.options.fields import build, chosen, flag
+from tpulaunch.options.groups import RunOptions
 from tpulaunch.supervise.run import Run
-from tpulaunch.worker.parcel import Parcel, Reply
+from tpulaunch.worker.payload import Payload, Reply
 from tpulaunch.worker.preload import held_device_file, started_runtime
 
 # Someone is waiting at the stop button.
@@ -51,19 +51,24 @@ def launch(
             "launch() takes args as a tuple and kwargs as a dict: launch(fn, args=(x,)). "
             "It counts the processes itself."
         )
-    chosen = build(Options, {"grace": DEFAULT_GRACE, **options})
+    given = build(RunOptions, {"grace": DEFAULT_GRACE, **options})
     name = getattr(fn, "__name__", type(fn).__name__)
     named = {name: fn, **{f"args[{n}]": arg for n, arg in enumerate(args)}, **(kwargs or {})}
-    parcel = Parcel(call=functools.partial(fn, *args, **(kwargs or {})))
+    payload = Payload(call=functools.partial(fn, *args, **(kwargs or {})))
     mention = [ast.Expr(ast.Name(name, ast.Load()))]
-    sent = send(name, parcel, mention, vars(sys.modules["__main__"]), named, chosen, sys.argv[1:])
+    sent = send(name, payload, mention, vars(sys.modules["__main__"]), named, given, sys.argv[1:])
 
     for rank, reply in enumerate(sent.replies):
         for problem in reply.problems.values():
             text = f"rank {rank} finished, but its result cannot be sent back: {problem}"
             raise RankError(f"{text}. Return plain values, tensors or models.", rank, problem, 1)
     results = [reply.value and reply.value["the result"] for reply in sent.replies]
-    if sent.models and results and all(result is None for result in results) and not chosen.quiet:
+    if (
+        sent.models
+        and results
+        and all(result is None for result in results)
+        and not given.job.quiet
+    ):
         say(
             f"note: the ranks worked on copies of {sent.models_text}. Return what you want to keep."
         )
@@ -86,26 +91,28 @@ class Sent:
 
 def send(
     label: str,
-    parcel: Parcel,
+    payload: Payload,
     body: Sequence[ast.stmt],
     namespace: Mapping[str, Any],
     named: Mapping[str, Any],
-    options: Options,
+    options: RunOptions,
     args: Sequence[str],
 ) -> Sent:
     for name in _COMMAND_LINE_ONLY:
-        if getattr(options, name):
+        if name in chosen(options):
             raise LaunchError(f"{flag(name)} needs a script file: `!tpulaunch run train.py`.")
     with contextlib.ExitStack() as held:
         # The file has no name, so it is gone with the job even if this process is killed.
         file = held.enter_context(tempfile.TemporaryFile())
-        packer = packing.pack(file, parcel, namespace, named)
+        packer = packing.pack(file, payload, namespace, named)
         script = evidence.as_script(label, body, named, packer, args, pipeline.working_folder())
-        prepared = held.enter_context(pipeline.prepare(script, options))
+        prepared = held.enter_context(
+            pipeline.prepare(script, options.job, dry_run=options.dry_run)
+        )
         plan = prepared.plan
-        if options.simulate and plan.job.pod:
+        if options.job.simulate and plan.job.pod:
             raise LaunchError(
-                f"Rehearsing the hosts of a {options.simulate} needs a script file. "
+                f"Rehearsing the hosts of a {options.job.simulate} needs a script file. "
                 "Add --this-host-only, or choose a slice of one host."
             )
         if options.dry_run:
@@ -113,7 +120,7 @@ def send(
             return Sent([], [])
         if plan.needs_tpu:
             _check_chips_are_free()
-        plan = dataclasses.replace(plan, job=dataclasses.replace(plan.job, parcel=file.fileno()))
+        plan = dataclasses.replace(plan, job=dataclasses.replace(plan.job, payload=file.fileno()))
         run = dataclasses.replace(prepared, plan=plan).open_run(prints_report=False)
         with callers_screen() as screen:
             outcome = run.execute(screen)
@@ -148,13 +155,13 @@ def _check_chips_are_free() -> None:
 
 
 def _raise_unless_succeeded(outcome: Outcome, run: Run) -> None:
-    if outcome.state == "interrupted":
+    if outcome.state is State.INTERRUPTED:
         raise (
             KeyboardInterrupt
             if outcome.status == 128 + signal.SIGINT
             else SystemExit(outcome.status)
         )
-    if outcome.state == "failed":
+    if outcome.state is State.FAILED:
         first = outcome.failures[0]
         traceback = run.redact(first.traceback)
         raise RankError(run.report(outcome), first.rank, traceback, outcome.status)

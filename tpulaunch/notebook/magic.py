@@ -9,15 +9,15 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
-from tpulaunch.cli.command import Command, HelpWanted
 from tpulaunch.errors import LaunchError
-from tpulaunch.flags import option
 from tpulaunch.notebook import needs
 from tpulaunch.notebook.launching import DEFAULT_GRACE, Sent, say, send
 from tpulaunch.notebook.packing import why_unsendable
-from tpulaunch.options import Options
+from tpulaunch.options.fields import group, option
+from tpulaunch.options.groups import RunOptions
+from tpulaunch.options.parser import Command, HelpWanted
 from tpulaunch.script.modules import parse_source
-from tpulaunch.worker.parcel import Parcel
+from tpulaunch.worker.payload import Payload
 
 
 def _read_names(value: Any) -> tuple[str, ...]:
@@ -28,7 +28,8 @@ def _read_names(value: Any) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class CellOptions(Options):
+class CellOptions:
+    run: RunOptions = group(RunOptions)
     out: tuple[str, ...] = option((), _read_names, "NAMES", "bind rank 0's values here afterwards")
 
 
@@ -70,8 +71,8 @@ def _run_cell(shell: Any, line: str, cell: str) -> None:
         if not why_unsendable(namespace[name], namespace):
             variables[name] = namespace[name]
 
-    parcel = Parcel(variables, (label, source), options.out)
-    sent = send(label, parcel, tree.body, namespace, variables, options, args)
+    payload = Payload(variables, (label, source), options.out)
+    sent = send(label, payload, tree.body, namespace, variables, options.run, args)
     if sent.replies:
         _bind(namespace, sent, options)
 
@@ -106,7 +107,7 @@ def _bind(namespace: dict[str, Any], sent: Sent, options: CellOptions) -> None:
         if name not in values:
             why = reply.problems.get(name, "rank 0 did not set it, or exited early")
             say(f"warning: `{name}` was not brought back: {why}")
-    if sent.models and not options.out and not options.quiet:
+    if sent.models and not options.out and not options.run.job.quiet:
         say(
             f"note: the ranks worked on copies of {sent.models_text}; this kernel's are unchanged. "
             f"Add --out {','.join(sent.models)} to bring back rank 0's."

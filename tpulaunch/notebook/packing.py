@@ -1,4 +1,4 @@
-"""Pickle a parcel into one file that every rank reads, or say which variable is in the way."""
+"""Pickle a payload into one file that every rank reads, or say which variable is in the way."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from tpulaunch.errors import LaunchError
 from tpulaunch.notebook import needs
-from tpulaunch.worker.parcel import Label, Parcel, Reply, main_namespace
+from tpulaunch.worker.payload import Manifest, Payload, Reply, main_namespace
 from tpulaunch.worker.portable import DeviceFreePickler, callers_own
 
 
@@ -52,28 +52,28 @@ class Packer(DeviceFreePickler):
 
 
 def pack(
-    file: IO[bytes], parcel: Parcel, namespace: Mapping[str, Any], named: Mapping[str, Any]
+    file: IO[bytes], payload: Payload, namespace: Mapping[str, Any], named: Mapping[str, Any]
 ) -> Packer:
-    """`named` holds the parcel's parts under the names that the user knows them by."""
+    """`named` holds the payload's parts under the names that the user knows them by."""
     packer = Packer(file, namespace)
     try:
-        packer.dump(parcel)
-        packer.dump(_label(packer, parcel, namespace))
+        packer.dump(payload)
+        packer.dump(_manifest(packer, payload, namespace))
         file.flush()
     except Exception as error:
         raise LaunchError(_explain(error, named, namespace)) from None
     return packer
 
 
-def _label(packer: Packer, parcel: Parcel, namespace: Mapping[str, Any]) -> Label:
+def _manifest(packer: Packer, payload: Payload, namespace: Mapping[str, Any]) -> Manifest:
     definitions = list(packer.definitions)
     files = {function.__code__.co_filename for function in packer.functions}
     words = set[str]()
-    if parcel.cell:
-        files.add(parcel.cell[0])
-        words = needs.names_in(compile(parcel.cell[1], parcel.cell[0], "exec"))
+    if payload.cell:
+        files.add(payload.cell[0])
+        words = needs.names_in(compile(payload.cell[1], payload.cell[0], "exec"))
     # After `import a.b` the variable is `a`, and importing that alone does not give it a `b`.
-    modules = (each for each in parcel.variables.values() if isinstance(each, types.ModuleType))
+    modules = (each for each in payload.variables.values() if isinstance(each, types.ModuleType))
     packages = [module.__name__ for module in modules]
     submodules = [
         name
@@ -82,7 +82,7 @@ def _label(packer: Packer, parcel: Parcel, namespace: Mapping[str, Any]) -> Labe
         if name.startswith(f"{package}.") and words.issuperset(name[len(package) + 1 :].split("."))
     ]
     by_name = {each.__name__: each for each in definitions}
-    return Label(
+    return Manifest(
         definitions=definitions,
         named={name: each for name, each in by_name.items() if namespace.get(name) is each},
         sources={name: linecache.getlines(name) for name in files},

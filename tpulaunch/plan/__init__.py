@@ -7,24 +7,32 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from tpulaunch import engines
+from tpulaunch.engines import Choice, Clues
 from tpulaunch.errors import LaunchError
+from tpulaunch.frameworks.base import CacheSite
 from tpulaunch.host import Host
-from tpulaunch.job import Job, Pod
-from tpulaunch.options import Options
-from tpulaunch.plan import accelerate_config, advice, arguments, cache, engine, lifting
-from tpulaunch.plan.engine import Choice
-from tpulaunch.plan.environment import Environment
-from tpulaunch.plan.model import Change, Notice, Plan
+from tpulaunch.model.environment import Change, Environment
+from tpulaunch.model.job import Device, Job, Pod
+from tpulaunch.model.notice import Notice
+from tpulaunch.options.groups import JobOptions
+from tpulaunch.plan import accelerate_config, advice, arguments, lifting
+from tpulaunch.plan.model import Plan
 from tpulaunch.plan.placement import Placement, place
 from tpulaunch.script import Script
 
 __all__ = ["Change", "Notice", "Plan", "make_plan", "plan_repairs"]
 
+_OWN_CACHE = (
+    r".*\.(initialize_cache|set_cache_dir)"
+    r"|(?i:'(JAX_COMPILATION_CACHE_DIR|XLA_PERSISTENT_CACHE_PATH|jax_enable_compilation_cache)')"
+)
+
 
 def make_plan(
     host: Host,
     script: Script,
-    options: Options,
+    options: JobOptions,
     environ: Mapping[str, str],
     cache_root: Path | None = None,
     group: Pod | None = None,
@@ -32,10 +40,11 @@ def make_plan(
     read_config: Callable[[], Mapping[str, Any]] = dict,  # accelerate's, if that is the engine.
 ) -> Plan:
     env = Environment(environ, options.env)
-    choice = engine.choose(script, env, host, options.engine)
-    if options.accelerate_config and choice.engine != "accelerate":
+    choice = engines.choose(Clues(script, env, host), options.engine)
+    engine, framework = choice.engine, choice.framework
+    if options.accelerate_config and not framework.takes_accelerate_config:
         raise LaunchError(
-            f"--accelerate-config would be ignored: the engine is {choice.engine}, because "
+            f"--accelerate-config would be ignored: the engine is {engine.name}, because "
             f"{choice.reason}. Drop it, or add --engine accelerate."
         )
     if script.sent and host.chips:
@@ -43,48 +52,48 @@ def make_plan(
             if (env.get(name) or "").lower() == "cpu":
                 env.unset(name, "it keeps the caller off the chips, but the ranks need them")
     history = lifting.lift(env, script.preamble) if choice.process_per_chip else [{}]
-    if choice.engine == "spmd" and not script.usage.find(engine.ENABLES_SPMD):
-        env.set("XLA_USE_SPMD", "1", "the script does not turn SPMD on itself")
+    engine.prepare(env, script)
 
     placement = place(env, host, choice, options, group, taken)
     notices = [*placement.notices, *advice.review(script, choice, placement)]
-    if choice.replicates and placement.device == "tpu":
+    if choice.replicates and placement.device is Device.TPU:
         notices += lifting.late_writes(env, script.preamble, host.frameworks.get("torch"))
 
-    meant_for_xla = choice.torch_xla and placement.device in ("tpu", "simulated")
+    on_tpu = placement.device is Device.TPU
+    meant_for_xla = framework.torch_xla and (on_tpu or placement.device is Device.REHEARSAL)
     args = list(script.args)
     if meant_for_xla:
         args, said = arguments.review(script, host.frameworks, options)
         notices += said
-    if meant_for_xla and choice.engine == "accelerate" and "accelerate" in host.frameworks:
-        config, hosts = read_config(), placement.pod.size if placement.pod else 1
-        ranks = placement.processes * placement.threads * hosts
-        notices += accelerate_config.set_aside(config, ranks, hosts)
-        if placement.device == "tpu":
-            accelerate_config.export_bf16(env, config)
+    if meant_for_xla and framework.takes_accelerate_config and "accelerate" in host.frameworks:
+        notices += accelerate_config.apply(env, read_config(), placement)
 
-    cache_env = []
-    if cache_root and not options.no_cache:
-        cache_env = cache.configure(env, host, script, choice, placement, cache_root)
-    per_process = itertools.zip_longest(
-        placement.process_env, cache_env, fillvalue=dict[str, str]()
-    )
+    caches: list[dict[str, str]] = []
+    # Hosts with caches of their own would compile at different times, and wait on each other.
+    if cache_root and not (options.no_cache or placement.pod or script.usage.find(_OWN_CACHE)):
+        site = CacheSite(cache_root, placement.chip_ids if on_tpu else (), choice.process_per_chip)
+        caches = framework.keep_cache(env, host, script, site)
+    per_process = itertools.zip_longest(placement.process_env, caches, fillvalue=dict[str, str]())
     job = Job(
-        engine=choice.engine,
+        engine=engine.name,
+        driver=engine.driver,
+        start=engine.start,
         target=script.target,
         args=args,
         device=placement.device,
+        package=engine.package,
+        elastic=engine.elastic or (choice.replicates and placement.device is Device.GPU),
+        owns_jax=engine.may_run_jax and not choice.process_per_chip,
         on_xla=placement.on_xla,
         debug=options.debug,
         runtime=placement.runtime,
         pod=placement.pod,
-        spawns_itself=choice.spawns_itself,
         processes=placement.processes,
         threads=placement.threads,
-        process_env=[chips | caches for chips, caches in per_process],
+        process_env=[chips | cache for chips, cache in per_process],
         imports=_imports(script, choice, placement),
-        # TorchTPU loads with torch, and is not known to survive a fork.
-        preload=placement.processes > 1 and not (options.no_preload or choice.torch_tpu),
+        preload=placement.processes > 1 and framework.survives_fork and not options.no_preload,
+        hidden_modules=framework.hidden_modules(env),
         accelerate_config=options.accelerate_config,
         versions=dict(host.frameworks),
         meant_for_xla=meant_for_xla,
@@ -95,13 +104,13 @@ def make_plan(
         overruled_writes=lifting.overruled(env, script.preamble),
         script_removes=lifting.removed(script.preamble),
     )
-    asks_for_tpu = choice.uses_tpu or options.require_tpu or options.chips_wanted
-    needs_tpu = placement.device == "tpu" and bool(asks_for_tpu)
+    asks_for_tpu = framework.uses_tpu or options.require_tpu or options.chips_wanted
+    needs_tpu = on_tpu and bool(asks_for_tpu)
     changes, ids = env.changes(), placement.chip_ids
-    return Plan(job, choice.reason, placement.machine, env.values, changes, notices, ids, needs_tpu)
+    return Plan(job, choice, placement.machine, env.values, changes, notices, ids, needs_tpu)
 
 
-def _may_start_unequal(script: Script, placement: Placement, options: Options) -> bool:
+def _may_start_unequal(script: Script, placement: Placement, options: JobOptions) -> bool:
     """Where ranks are threads, tpulaunch broadcasts their weights."""
     threads = (
         options.simulate.generation.threads_per_process if options.simulate else placement.threads
@@ -112,7 +121,7 @@ def _may_start_unequal(script: Script, placement: Placement, options: Options) -
 def _imports(script: Script, choice: Choice, placement: Placement) -> list[str]:
     """The script's libraries in its own order, then those that the engine adds to every rank."""
     imports = list(script.preamble.imports)
-    if choice.engine == "accelerate" and placement.device != "tpu":
+    if choice.framework.torch_xla and not placement.on_xla:
         imports = [name for name in imports if not name.startswith("torch_xla")]
     elif choice.replicates and placement.on_xla:
         imports.append("torch_xla.distributed.xla_multiprocessing")
@@ -120,17 +129,16 @@ def _imports(script: Script, choice: Choice, placement: Placement) -> list[str]:
 
 
 def plan_repairs(
-    host: Host, options: Options, environ: Mapping[str, str]
+    host: Host, options: JobOptions, environ: Mapping[str, str]
 ) -> tuple[list[Change], list[Notice]]:
     """The repairs alone, for people who start `options.engine` themselves."""
     env = Environment(environ, options.env)
-    choice = Choice.named(
-        "xmp" if options.engine == "auto" else options.engine, "", host.frameworks
-    )
-    if choice.engine == "spmd":
-        env.set("XLA_USE_SPMD", "1", "the engine is spmd")
+    choice = engines.BY_NAME.get(options.engine, engines.BY_NAME["xmp"]).impose(host, None)
+    choice.engine.prepare(env, None)
     placement = place(env, host, choice, options)
-    if choice.torch_xla and any("TPU_VISIBLE_CHIPS" in each for each in placement.process_env):
+    if choice.framework.torch_xla and any(
+        "TPU_VISIBLE_CHIPS" in each for each in placement.process_env
+    ):
         raise LaunchError(
             "xmp.spawn cannot give each process its own chip out of TPU_VISIBLE_CHIPS or "
             "TPU_VISIBLE_DEVICES. Start the script with `tpulaunch run`, or unset the variable."

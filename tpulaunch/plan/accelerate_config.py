@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from tpulaunch.host.variables import is_true
-from tpulaunch.plan.environment import Environment
-from tpulaunch.plan.model import Notice
-from tpulaunch.remedies import gpu_warning
+from tpulaunch.model.environment import Environment
+from tpulaunch.model.job import Device
+from tpulaunch.model.notice import Notice
+from tpulaunch.model.remedies import gpu_warning
+from tpulaunch.plan.placement import Placement
 
 _HONOURED = ("compute_environment", "debug", "downcast_bf16", "main_training_function")
 # Values that ask for nothing, and settings that matter only beside another.
@@ -16,7 +18,14 @@ _IDLE = ("", "no", "none", "false", "0", "all", "static", "{}", "[]")
 _SECONDARY = ("machine_rank", "main_process_ip", "main_process_port", "same_network")
 
 
-def export_bf16(env: Environment, config: Mapping[str, Any]) -> None:
+def apply(env: Environment, config: Mapping[str, Any], placement: Placement) -> list[Notice]:
+    if placement.device is Device.TPU:
+        _export_bf16(env, config)
+    hosts = placement.pod.size if placement.pod else 1
+    return _set_aside(config, placement.processes * placement.threads * hosts, hosts)
+
+
+def _export_bf16(env: Environment, config: Mapping[str, Any]) -> None:
     """accelerate sets it just before it spawns, and preloaded libraries would have read it."""
     if config.get("mixed_precision") == "bf16":
         downcast = is_true(str(config.get("downcast_bf16")))
@@ -24,7 +33,7 @@ def export_bf16(env: Environment, config: Mapping[str, Any]) -> None:
         env.set(name, "1", "the accelerate config asks for bf16")
 
 
-def set_aside(config: Mapping[str, Any], ranks: int, hosts: int) -> list[Notice]:
+def _set_aside(config: Mapping[str, Any], ranks: int, hosts: int) -> list[Notice]:
     fitting = {
         "distributed_type": ("TPU", "XLA"),
         "mixed_precision": ("bf16",),

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from tpulaunch.plan.engine import TRAINER, Choice
-from tpulaunch.plan.model import Notice
+from tpulaunch.engines import Choice
+from tpulaunch.frameworks.torch_xla import TRAINER
+from tpulaunch.model.job import Device
+from tpulaunch.model.notice import Notice
 from tpulaunch.plan.placement import Placement
 from tpulaunch.script import Script
 
@@ -23,15 +25,16 @@ def review(script: Script, choice: Choice, placement: Placement) -> list[Notice]
                 f"{name} calls none of its functions. To run one, name it: {name}:{functions[-1]}"
             )
         )
-    if choice.engine == "python" and not (choice.spawns_itself or choice.jax):
-        other = "torchrun" if choice.torch_tpu or placement.device == "gpu" else "xmp"
+    other = choice.framework.per_device_engine
+    if choice.engine.plain and other and not choice.process_per_chip:
+        other = "torchrun" if placement.device is Device.GPU else other
         notices.append(
             Notice.note(
                 "running it once, because copies could overwrite each other's files. "
                 f"--engine {other} runs one on each device."
             )
         )
-    meant_for_xla = choice.torch_xla and placement.device != "gpu"
+    meant_for_xla = choice.framework.torch_xla and placement.device is not Device.GPU
     if choice.replicates and placement.threads > 1:
         notices += _about_threads(script, choice)
     elif choice.replicates and placement.processes > 1 and meant_for_xla and not script.sent:
@@ -47,7 +50,7 @@ def _about_seeds(script: Script, choice: Choice) -> list[Notice]:
     find = script.usage.find
     if not find(_TRAINS) or find(rf"{_BROADCASTS}|{_SEEDS}|model_init=.*"):
         return []
-    if choice.engine == "accelerate" and find(_LOADS):
+    if choice.framework.prepares_models and find(_LOADS):
         return []  # Loaded weights are equal, and the job itself will find any that are new.
     text = (
         "the script neither seeds nor broadcasts its weights, and nothing on XLA does it for you: "
@@ -63,7 +66,7 @@ def _about_threads(script: Script, choice: Choice) -> list[Notice]:
         "on this TPU two ranks are threads of one process. They share imported modules, "
         "os.environ and the random generators"
     )
-    if choice.engine == "accelerate":
+    if choice.framework.prepares_models:
         text = f"{shared}, so tpulaunch will broadcast rank 0's initial weights, as DDP does."
         notices = [Notice.warning(text, "broadcast")]
     elif find(_TRAINS) and not find(_BROADCASTS):

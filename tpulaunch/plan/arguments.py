@@ -7,12 +7,10 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tpulaunch.host.packages import release
+from tpulaunch.frameworks.torch_xla import TRAINER
 from tpulaunch.host.variables import is_true
-from tpulaunch.options import Options
-from tpulaunch.plan.engine import TRAINER
-from tpulaunch.plan.model import Notice
-from tpulaunch.remedies import (
+from tpulaunch.model.notice import Notice
+from tpulaunch.model.remedies import (
     CHECKPOINT,
     COMPILE,
     FP16,
@@ -23,6 +21,8 @@ from tpulaunch.remedies import (
     gpu_library,
     gpu_warning,
 )
+from tpulaunch.model.versions import release
+from tpulaunch.options.groups import JobOptions
 from tpulaunch.script import Script
 
 _BOOLEANS = ("true", "false", "yes", "no", "t", "f", "y", "n", "1", "0")
@@ -77,7 +77,7 @@ def _find(args: Sequence[str], name: str, switch: bool = False) -> _Flag | None:
 
 
 def review(
-    script: Script, frameworks: Mapping[str, str], options: Options
+    script: Script, frameworks: Mapping[str, str], options: JobOptions
 ) -> tuple[list[str], list[Notice]]:
     """The script's arguments, and what to say of them. A remedy in the job speaks for itself."""
     found = problems(script, frameworks)

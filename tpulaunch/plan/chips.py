@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from tpulaunch.errors import LaunchError
-from tpulaunch.hardware import CHIP_BOUNDS, SINGLE, parse_bounds
+from tpulaunch.frameworks import Framework
 from tpulaunch.host import Host
 from tpulaunch.host.platforms import promise_of_tpu
-from tpulaunch.options import Options
-from tpulaunch.plan.environment import Environment
+from tpulaunch.model.environment import Environment
+from tpulaunch.model.hardware import CHIP_BOUNDS, SINGLE, Share, SliceType, parse_bounds
+from tpulaunch.model.job import Pod
+from tpulaunch.options.groups import JobOptions
 from tpulaunch.ranges import count, format_ranges, name_all, parse_ranges
 
 VISIBLE = ("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES")
@@ -22,20 +23,9 @@ _ATTACH_ONE = {
 }
 
 
-@dataclass(frozen=True)
-class Share:
-    """The job's part of this host. Ids count PCI functions, as TPU_VISIBLE_CHIPS does."""
-
-    ids: tuple[int, ...]
-    partial: bool = False
-    alone: bool = False  # This host belongs to a larger slice, which the job leaves out.
-    reason: str = ""
-    chosen: bool = False  # By an option, and not by inherited variables.
-
-
-def why_no_tpu(host: Host, env: Environment, uses_jax: bool, require_tpu: bool) -> str | None:
+def why_no_tpu(host: Host, env: Environment, framework: Framework, require_tpu: bool) -> str | None:
     """Why the job will run without a TPU, or None if it has one. Raises if it should have."""
-    name = "JAX_PLATFORMS" if uses_jax else "PJRT_DEVICE"
+    name, cpu = framework.on_cpu_variable
     platform = (env.get(name) or "").lower()
     if platform.partition(",")[0] in ("cpu", "cuda", "gpu") and "tpu" not in platform:
         if require_tpu:
@@ -45,7 +35,7 @@ def why_no_tpu(host: Host, env: Environment, uses_jax: bool, require_tpu: bool) 
     if host.bus.usable or host.remote_node:
         return None
 
-    way_out = f"To run on CPU on purpose, add --env {name}={'cpu' if uses_jax else 'CPU'}."
+    way_out = f"To run on CPU on purpose, add --env {name}={cpu}."
     if host.chips:
         raise LaunchError(
             f"This machine has {count(host.chips, f'{host.generation} chip')} but no /dev/accel* "
@@ -63,7 +53,7 @@ def why_no_tpu(host: Host, env: Environment, uses_jax: bool, require_tpu: bool) 
     return NO_TPU
 
 
-def share_of(host: Host, env: Environment, options: Options, taken: Mapping[int, str]) -> Share:
+def share_of(host: Host, env: Environment, options: JobOptions, taken: Mapping[int, str]) -> Share:
     """`taken` says who holds each chip that is not free."""
     inherited = _inherited_share(host, env, options.this_host_only)
     if not (wanted := options.chips_wanted):
@@ -81,6 +71,18 @@ def share_of(host: Host, env: Environment, options: Options, taken: Mapping[int,
     return Share(ids, partial=len(ids) < total, alone=host.in_pod, reason=reason, chosen=True)
 
 
+def rehearsed_devices(kind: SliceType, options: JobOptions, peers: Pod | None) -> int:
+    per_chip = kind.generation.devices_per_chip
+    if options.chips_wanted:
+        part = pick(meshes(range(kind.chips_per_host)), options, {}, "chip")
+        return 1 if options.debug else len(part) * per_chip
+    hosts = peers.size if peers else kind.hosts if options.this_host_only else 1
+    devices, rest = divmod(kind.chips * per_chip, hosts)
+    if rest:
+        raise LaunchError(f"A {kind} cannot be divided among {hosts} hosts. It has {kind.hosts}.")
+    return devices
+
+
 def meshes(ids: Sequence[int]) -> list[tuple[int, ...]]:
     """The sets of these chips that are wired to each other: aligned blocks of 1, 2, 4 or 8."""
     blocks = (
@@ -92,7 +94,7 @@ def meshes(ids: Sequence[int]) -> list[tuple[int, ...]]:
 
 
 def pick(
-    valid: Sequence[tuple[int, ...]], options: Options, taken: Mapping[int, str], noun: str
+    valid: Sequence[tuple[int, ...]], options: JobOptions, taken: Mapping[int, str], noun: str
 ) -> tuple[int, ...]:
     if options.chip_ids:
         fitting = [ids for ids in valid if {*ids} == {*options.chip_ids}]

@@ -5,13 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 
+from tpulaunch.engines import Choice
 from tpulaunch.errors import LaunchError
 from tpulaunch.host import Host
-from tpulaunch.host.variables import is_true
-from tpulaunch.options import Options
+from tpulaunch.model.environment import Environment
+from tpulaunch.options.groups import JobOptions
 from tpulaunch.plan import chips
-from tpulaunch.plan.engine import Choice
-from tpulaunch.plan.environment import Environment
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
@@ -29,19 +28,13 @@ def visible(host: Host, env: Environment) -> list[str]:
 
 def suit(host: Host, env: Environment, choice: Choice) -> bool:
     """Whether a job that has found no TPU can use them."""
-    if not visible(host, env) or choice.torch_tpu:
-        return False
-    if choice.jax:
-        return env.get("JAX_PLATFORMS") != "cpu"
-    if "+cpu" in host.frameworks.get("torch", ""):
-        return False
-    if choice.engine == "accelerate":
-        return not is_true(env.get("ACCELERATE_USE_CPU"))
-    needs_xla = choice.engine in ("xmp", "spmd") or "torch_xla" in host.frameworks
-    return not (choice.torch_xla and needs_xla)
+    needs_xla = choice.engine.package == "torch_xla"
+    return bool(visible(host, env)) and not needs_xla and choice.framework.suits_gpus(env, host)
 
 
-def narrow(host: Host, env: Environment, options: Options, taken: Mapping[int, str]) -> list[int]:
+def narrow(
+    host: Host, env: Environment, options: JobOptions, taken: Mapping[int, str]
+) -> list[int]:
     """Apply --chips, --chip-ids or --debug, and return the GPUs that it chose."""
     if not (wanted := options.chips_wanted):
         return []

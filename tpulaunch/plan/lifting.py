@@ -6,9 +6,9 @@ before that too. A write left in the script would come too late for both.
 
 from __future__ import annotations
 
-from tpulaunch.host.packages import release
-from tpulaunch.plan.environment import Environment
-from tpulaunch.plan.model import Notice
+from tpulaunch.model.environment import Environment
+from tpulaunch.model.notice import Notice
+from tpulaunch.model.versions import release
 from tpulaunch.script.preamble import Preamble
 
 _READ_AT_START = (

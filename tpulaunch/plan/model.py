@@ -7,61 +7,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tpulaunch import patches
-from tpulaunch.job import Job
+from tpulaunch.engines import Choice
+from tpulaunch.model import patches
+from tpulaunch.model.environment import Change
+from tpulaunch.model.job import Job
+from tpulaunch.model.notice import Notice
 from tpulaunch.ranges import count
-from tpulaunch.redact import Redactor, redact_args, redact_value
-
-
-@dataclass(frozen=True, repr=False)
-class Change:
-    """One variable set, changed or, when `new` is None, removed."""
-
-    name: str
-    old: str | None
-    new: str | None
-    reason: str
-
-    def to_dict(self) -> dict[str, str | None]:
-        old, new = redact_value(self.name, self.old), redact_value(self.name, self.new)
-        return {"name": self.name, "old": old, "new": new, "reason": self.reason}
-
-    def __repr__(self) -> str:
-        old, new = (_brief(redact_value(self.name, value)) for value in (self.old, self.new))
-        if self.new is None:
-            return f"unset {self.name}={old}: {self.reason}"
-        was = "" if self.old in (None, self.new) else f" (was {old})"
-        return f"set {self.name}={new}{was}: {self.reason}"
-
-
-def _brief(value: str | None) -> str:
-    text = value or ""
-    text = text if len(text) <= 100 else text[:97] + "..."
-    return text if text and text.isprintable() and " " not in text else repr(text)
-
-
-@dataclass(frozen=True)
-class Notice:
-    severity: str  # "warning" or "note"
-    text: str
-    topic: str = ""  # The job does not bring it up again.
-
-    @classmethod
-    def warning(cls, text: str, topic: str = "") -> Notice:
-        return cls("warning", text, topic)
-
-    @classmethod
-    def note(cls, text: str) -> Notice:
-        return cls("note", text)
-
-    def __str__(self) -> str:
-        return f"{self.severity}: {self.text}"
+from tpulaunch.redact import Redactor, redact_args
 
 
 @dataclass(frozen=True)
 class Plan:
     job: Job
-    reason: str  # For the engine.
+    choice: Choice
     machine: str  # Such as "kaggle v3-8".
     environ: Mapping[str, str]
     changes: list[Change]
@@ -81,7 +39,7 @@ class Plan:
 
     @property
     def headline(self) -> str:
-        return f"{self.layout} on {self.place}; engine {self.job.engine}: {self.reason}"
+        return f"{self.layout} on {self.place}; engine {self.job.engine}: {self.choice.reason}"
 
     @property
     def place(self) -> str:
@@ -94,7 +52,7 @@ class Plan:
         libraries = dict.fromkeys(name.replace(":", ".").split(".")[0] for name in shown["preload"])
         rows = {
             "script": [shlex.join([job.target.argv0, *shown["args"]]) + called],
-            "engine": [f"{job.engine}: {self.reason}"],
+            "engine": [f"{job.engine}: {self.choice.reason}"],
             "runs as": [f"{self.layout} on {self.place}"],
             "runtime": [job.runtime],
             "preload": [", ".join(libraries) or "nothing"],
@@ -112,9 +70,9 @@ class Plan:
         job = self.job
         return {
             "engine": job.engine,
-            "reason": self.reason,
+            "reason": self.choice.reason,
             "runtime": job.runtime,
-            "device": job.device,
+            "device": job.device.value,
             "machine": self.machine,
             "hosts": job.hosts,
             "chip_ids": list(self.chip_ids),

@@ -5,8 +5,8 @@ from __future__ import annotations
 from tpulaunch.errors import LaunchError
 from tpulaunch.host import Host
 from tpulaunch.host.variables import parse_index
-from tpulaunch.job import Pod
-from tpulaunch.plan.environment import Environment
+from tpulaunch.model.environment import Environment
+from tpulaunch.model.job import Pod
 
 
 def of_slice(host: Host, env: Environment) -> Pod | None:
@@ -24,7 +24,7 @@ def of_slice(host: Host, env: Environment) -> Pod | None:
         names[first : first + tpu.hosts] = tpu.hostnames
     if tpu.count > 1:
         names[0] = tpu.coordinator or ""
-    port = parse_index(env.get("TPULAUNCH_PORT")) or Pod.meeting_port
+    port = parse_index(env.get("TPULAUNCH_PORT")) or Pod.rendezvous_port
     return Pod(len(names), first + (tpu.worker_id or 0), names, port)
 
 

@@ -7,17 +7,24 @@ import math
 import re
 from collections.abc import Callable
 
+from tpulaunch.engines import Choice
 from tpulaunch.errors import LaunchError
-from tpulaunch.hardware import CHIP_BOUNDS, SINGLE, SliceType, format_bounds, parse_bounds
 from tpulaunch.host import Host
 from tpulaunch.host.slices import Slice
 from tpulaunch.host.variables import parse_addresses, parse_hostnames, parse_index
-from tpulaunch.plan.chips import VISIBLE, Share
-from tpulaunch.plan.engine import Choice
-from tpulaunch.plan.environment import Environment
+from tpulaunch.model.environment import Environment
+from tpulaunch.model.hardware import (
+    BASE_PORT,
+    CHIP_BOUNDS,
+    SINGLE,
+    Share,
+    SliceType,
+    format_bounds,
+    parse_bounds,
+)
+from tpulaunch.plan.chips import VISIBLE
 from tpulaunch.ranges import count
 
-BASE_PORT = 8476
 _MEGASCALE_PORT = 8080
 _STORE_PORT = 12355
 
@@ -88,10 +95,8 @@ def _why_variables(env: Environment, host: Host, share: Share, choice: Choice) -
         return "metadata describes more chips than the job has"
     if host.metadata is None:
         return "no metadata describes this machine"
-    if choice.torch_xla and not host.metadata.readable_by_torch_xla:
-        return "torch_xla cannot read this metadata server"
-    if choice.torch_tpu and not host.metadata.readable_by_torch_xla:
-        return "libtpu may not be able to read this metadata server"
+    if choice.framework.reads_metadata_strictly and not host.metadata.readable_by_torch_xla:
+        return f"{choice.framework.package or 'libtpu'} cannot be relied on to read this metadata server"
     return None
 
 
@@ -183,7 +188,9 @@ def _use_some_chips(
     size, listed = len(share.ids), ",".join(map(str, share.ids))
     grid, reason = format_bounds(CHIP_BOUNDS[size]), f"the job has {count(size, 'chip')}"
     _narrow_visible(env, share.ids)
-    if choice.torch_xla or not env.get("TPU_VISIBLE_DEVICES"):  # torch_xla ignores that one.
+    if choice.framework.torch_xla or not env.get(
+        "TPU_VISIBLE_DEVICES"
+    ):  # torch_xla ignores that one.
         env.set("TPU_VISIBLE_CHIPS", listed, reason)
     if host.bus.generation and host.bus.generation.functions_per_chip > 1:
         if choice.process_per_chip:
@@ -205,7 +212,7 @@ def _use_some_chips(
     env.set("TPU_CHIPS_PER_PROCESS_BOUNDS", format_bounds(SINGLE), "one chip for each process")
     env.set("TPU_PROCESS_ADDRESSES", addresses, reason)
     env.unset("CLOUD_TPU_TASK_ID", "it describes one process, and torch_xla must set it for each")
-    if choice.engine != "torchrun":
+    if not choice.engine.elastic:
         env.setdefault(
             "MASTER_PORT", str(_STORE_PORT + share.ids[0]), "for xla://, beside other jobs"
         )

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tpulaunch.job import Target
+from tpulaunch.files import read_saved_text
+from tpulaunch.model.job import Target
 from tpulaunch.script import entry, preamble, target, usage
 from tpulaunch.script.modules import Finder
 from tpulaunch.script.preamble import Preamble
@@ -63,7 +64,7 @@ def _settings_files(args: Sequence[str], cwd: Path) -> dict[str, str]:
             path = cwd / name
             is_settings = name.endswith((".json", ".yaml", ".yml"))
             if is_settings and path.is_file() and path.stat().st_size < 65_536:
-                files[name] = path.read_text("utf-8-sig", errors="replace")
+                files[name] = read_saved_text(path)
         except (OSError, ValueError):
             continue
     return files

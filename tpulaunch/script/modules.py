@@ -13,6 +13,7 @@ from importlib.machinery import all_suffixes
 from pathlib import Path
 
 from tpulaunch.errors import LaunchError
+from tpulaunch.files import encoding_of
 
 MAX_SOURCE_BYTES = 8 << 20
 MAX_LOCAL_MODULES = 500
@@ -108,7 +109,7 @@ def parse_file(path: Path, label: str, package: str = "") -> Module:
             f"{label} is over {MAX_SOURCE_BYTES >> 20} MiB, too large for a script. "
             "Check the name, or move its data into another file."
         )
-    if source[:2] in (b"\xff\xfe", b"\xfe\xff"):
+    if encoding_of(source).startswith("utf-16"):
         raise LaunchError(f"{label} is saved as UTF-16, which Python cannot run. Save it as UTF-8.")
     return Module(label, parse_source(source, label), package)
 

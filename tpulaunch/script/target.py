@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tpulaunch.errors import LaunchError
-from tpulaunch.job import Target
+from tpulaunch.model.job import Target
 from tpulaunch.script.modules import Module, locate, parse_file
 
 _MOST_FOLDERS_SEARCHED = 2000

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tpulaunch.supervise.logfile import LogFile
+from tpulaunch.records.logfile import LogFile
 from tpulaunch.supervise.repeats import Repeats
 
 Sink = Callable[[bytes], None]
@@ -21,13 +21,14 @@ _REDRAW = re.compile(rb"\r(?=[^\r\n])")
 
 @dataclass(frozen=True)
 class Screen:
-    """The door's two outputs. With no `stderr`, both streams go to one place."""
+    """The entry point's two outputs. With no `stderr`, both streams go to one place."""
 
     stdout: Sink
     stderr: Sink | None = None
     terminal_size: tuple[int, int] | None = None
     interactive: bool = True  # Whether the job may read this process's standard input.
     speaks: bool = True  # False where another host speaks for the job.
+    events: Sink | None = None  # Where a fan-out takes them.
 
     @classmethod
     def of_this_process(cls) -> Screen:
@@ -56,7 +57,7 @@ def file_sink(fd: int) -> Sink:
     return write
 
 
-class Lane:
+class SharedOutput:
     """One output that several writers share. It ends one's open line before another writes."""
 
     def __init__(self, sink: Sink, redraws: bool = False) -> None:
@@ -85,8 +86,10 @@ class Lane:
 class Writer:
     """One stream of one rank. With a prefix, it holds text back until the line is whole."""
 
-    def __init__(self, lanes: list[Lane], prefix: str = "", repeats: Repeats | None = None) -> None:
-        self._lanes, self._prefix, self._held = lanes, prefix.encode(), b""
+    def __init__(
+        self, outputs: list[SharedOutput], prefix: str = "", repeats: Repeats | None = None
+    ) -> None:
+        self._outputs, self._prefix, self._held = outputs, prefix.encode(), b""
         self.repeats = repeats
 
     def write(self, data: bytes) -> None:
@@ -105,22 +108,29 @@ class Writer:
         self._held = b""
 
     def _send(self, data: bytes) -> None:
-        for lane in self._lanes if data else ():
-            lane.write(self, self._prefix, data)
+        for output in self._outputs if data else ():
+            output.write(self, self._prefix, data)
 
 
 class Console:
     """Shows output on a screen, and copies what it shows to the run's transcript."""
 
-    def __init__(self, screen: Screen, transcript: LogFile, quiet: bool = False) -> None:
+    def __init__(
+        self,
+        screen: Screen,
+        transcript: LogFile,
+        quiet: bool = False,
+        event_log: LogFile | None = None,
+    ) -> None:
+        self._event_log = event_log or LogFile(None)
         self.screen = screen
         self._quiet = quiet
         self._said: set[str] = set()
         self._transcript = transcript
         redraws = screen.terminal_size is not None
-        out, copy = Lane(screen.stdout, redraws), Lane(transcript.write)
+        out, copy = SharedOutput(screen.stdout, redraws), SharedOutput(transcript.write)
         self._stdout = [copy, out]
-        self._stderr = [copy, Lane(screen.stderr, redraws) if screen.stderr else out]
+        self._stderr = [copy, SharedOutput(screen.stderr, redraws) if screen.stderr else out]
         # A thread speaks, so that a stalled reader cannot keep the supervisor from stopping a job.
         self._words: queue.SimpleQueue[tuple[str, bool] | None] = queue.SimpleQueue()
         self._speaker = threading.Thread(target=self._speak, daemon=True)
@@ -141,14 +151,20 @@ class Console:
         """Say something that --quiet leaves to the transcript."""
         self.say(text, aloud=not self._quiet)
 
+    def keep_event(self, line: bytes) -> None:
+        self._event_log.write(line)
+        if self.screen.events:
+            self.screen.events(line)
+
     def close(self, patience: float | None = None) -> None:
         self._words.put(None)
         self._speaker.join(patience)
         self._transcript.close()
+        self._event_log.close()
 
     def _speak(self) -> None:
         while item := self._words.get():
             text, aloud = item
             line = f"tpulaunch: {text}\n".encode(errors="backslashreplace")
-            for lane in self._stderr if aloud and self.screen.speaks else self._stderr[:1]:
-                lane.write(self, b"", line)
+            for output in self._stderr if aloud and self.screen.speaks else self._stderr[:1]:
+                output.write(self, b"", line)

@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from tpulaunch.records.logfile import LogFile
 from tpulaunch.supervise.console import Console, Writer
-from tpulaunch.supervise.logfile import LogFile
 from tpulaunch.supervise.repeats import Repeats
 
 _TAIL_BYTES = 1 << 16
@@ -19,7 +19,7 @@ _DRAIN_PATIENCE = 1.0
 _LINE_PATIENCE = 0.05
 
 
-class Pump(threading.Thread):
+class StreamReader(threading.Thread):
     """Reads one stream to its end, and remembers how it ended."""
 
     def __init__(self, fd: int, log: LogFile, writer: Writer | None) -> None:
@@ -79,12 +79,12 @@ class Pump(threading.Thread):
 class Source:
     """A rank, or another of the job's processes: its log and its streams."""
 
-    def __init__(self, log: LogFile, pumps: list[Pump], shown: bool) -> None:
-        self.log, self.pumps, self.shown = log, pumps, shown
+    def __init__(self, log: LogFile, readers: list[StreamReader], shown: bool) -> None:
+        self.log, self.readers, self.shown = log, readers, shown
 
     def last_words(self, lines: int = 15) -> str:
         """The end of its standard error, or of its output if that is all there is."""
-        tail = next((pump.tail for pump in reversed(self.pumps) if pump.tail.strip()), b"")
+        tail = next((reader.tail for reader in reversed(self.readers) if reader.tail.strip()), b"")
         text = tail.decode(errors="replace").replace("\r\n", "\n").rstrip()
         return "\n".join(line.rpartition("\r")[2][-500:] for line in text.split("\n")[-lines:])
 
@@ -97,7 +97,7 @@ class Outputs:
     ) -> None:
         self._console, self._folder, self._open_log = console, folder, open_log
         self._logs: dict[str, LogFile] = {}
-        self._pumps: list[Pump] = []
+        self._readers: list[StreamReader] = []
         self._repeats = (Repeats(), Repeats())  # Of stdout and of stderr.
 
     def add(
@@ -106,30 +106,30 @@ class Outputs:
         """`fds` holds stdout, then stderr unless the two are one."""
         if name not in self._logs:
             self._logs[name] = self._open_log(self._folder and self._folder / f"{name}.log")
-        log, pumps = self._logs[name], []
+        log, readers = self._logs[name], []
         for position, fd in enumerate(fds):
             repeats = self._repeats[position] if may_repeat else None
             writer = self._console.writer(bool(position), prefix, repeats) if shown else None
-            pumps.append(Pump(fd, log, writer))
-        self._pumps += pumps
-        return Source(log, pumps, shown)
+            readers.append(StreamReader(fd, log, writer))
+        self._readers += readers
+        return Source(log, readers, shown)
 
-    def capture(self, fd: int) -> Pump:
+    def capture(self, fd: int) -> StreamReader:
         """Keep the end of a stream that is not output, such as stack dumps."""
-        return Pump(fd, LogFile(None), None)
+        return StreamReader(fd, LogFile(None), None)
 
     @property
     def heard_at(self) -> float:
-        self._pumps = [pump for pump in self._pumps if pump.is_alive()]
-        return max((pump.heard_at for pump in self._pumps), default=0.0)
+        self._readers = [reader for reader in self._readers if reader.is_alive()]
+        return max((reader.heard_at for reader in self._readers), default=0.0)
 
     def drain(self, hurry: Callable[[], bool]) -> None:
         """Wait for the last bytes, but not for a pipe that some unkillable process keeps open."""
         began = time.monotonic()
-        for pump in self._pumps:
-            while pump.is_alive():
-                pump.join(0.05)
-                since = began if hurry() else max(began, pump.heard_at)
+        for reader in self._readers:
+            while reader.is_alive():
+                reader.join(0.05)
+                since = began if hurry() else max(began, reader.heard_at)
                 if time.monotonic() - since > _DRAIN_PATIENCE:
                     break
 

@@ -1,14 +1,14 @@
-"""What a supervisor needs of the job's other hosts. `pod.member` has the real ones."""
+"""What a supervisor needs of the job's other hosts. `rendezvous.client` has the real ones."""
 
 from __future__ import annotations
 
+from tpulaunch.model.outcome import Outcome
 from tpulaunch.supervise.console import Console
-from tpulaunch.supervise.outcome import Outcome
 from tpulaunch.supervise.stopping import StopRequests
 
 
 class Peers:
-    """A host that runs alone. Real peers also put `peer-trouble` messages in the inbox."""
+    """A host that runs alone. Real peers also put `PeerTrouble` events in the inbox."""
 
     def meet(self, stop: StopRequests, console: Console) -> Outcome | None:
         """Wait until every host is ready for an attempt. Returns an outcome if they are not."""

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
+import json
 import os
 import platform
 import shlex
@@ -14,18 +17,20 @@ from pathlib import Path
 from typing import Any
 
 from tpulaunch import __version__
-from tpulaunch.job import Job
-from tpulaunch.options import Options
+from tpulaunch.model.events import Event
+from tpulaunch.model.job import Job
+from tpulaunch.model.outcome import Outcome, State
+from tpulaunch.options.groups import JobOptions
 from tpulaunch.plan import Plan
+from tpulaunch.records import folders, store
+from tpulaunch.records.logfile import LogFile
 from tpulaunch.redact import HIDDEN, Redactor, redact_args
-from tpulaunch.supervise import outcome as outcomes
-from tpulaunch.supervise import records, storage
-from tpulaunch.supervise.attempt import Attempt, Timing
+from tpulaunch.supervise import report
+from tpulaunch.supervise.attempt import Attempt, Supervision, Timing
 from tpulaunch.supervise.console import Console, Screen
-from tpulaunch.supervise.logfile import LogFile
-from tpulaunch.supervise.outcome import Outcome
 from tpulaunch.supervise.output import Outputs
 from tpulaunch.supervise.peers import Peers
+from tpulaunch.supervise.process_tree import ProcessTree
 from tpulaunch.supervise.stopping import StopRequests
 
 _LONGEST_BACK_OFF = 60.0
@@ -38,11 +43,11 @@ class Run:
     def __init__(
         self,
         plan: Plan,
-        options: Options,
+        options: JobOptions,
         frameworks: Mapping[str, str],
         environ: Mapping[str, str],
         peers: Peers | None = None,
-        prints_report: bool = True,  # Of the last failure. Else the door shows it in its own way.
+        prints_report: bool = True,  # Of the last failure. Else the caller shows it in its own way.
         secret_names: Container[str] = (),
         restarted: bool = False,  # Another launcher ran the job before, and was preempted.
     ) -> None:
@@ -51,7 +56,7 @@ class Run:
         self._plan, self._options, self._environ = plan, options, environ
         args = [*plan.job.args, *options.restart_args]
         self._redactor = Redactor({**environ, **plan.environ}, args, secret_names)
-        self._writer: records.RecordWriter | None = None
+        self._writer: store.RecordWriter | None = None
         self._log_trouble = False
         self.unrecorded = ""  # Why there is no record.
         fields = {
@@ -65,9 +70,9 @@ class Run:
             },
             "plan": plan.to_dict(),
         }
-        runs = storage.runs_folder(environ)
+        runs = folders.runs_folder(environ)
         try:
-            self._writer = records.RecordWriter(runs, self._redactor.data(fields))
+            self._writer = store.RecordWriter(runs, self._redactor.data(fields))
         except OSError as error:
             self.unrecorded = (
                 f"Cannot keep a record in {runs}: {error.strerror}. "
@@ -76,21 +81,25 @@ class Run:
         self.stop = StopRequests(self.record.stop_was_asked if self.record else bool, options.debug)
 
     @property
-    def record(self) -> records.Record | None:
+    def record(self) -> store.Record | None:
         return self._writer.record if self._writer else None
 
     def execute(self, screen: Screen, timing: Timing | None = None) -> Outcome:
         record, options = self.record, self._options
-        timing = timing or Timing.of(options)
-        stop = self.stop
+        stop, run_id = self.stop, {"TPULAUNCH_RUN_ID": record.id} if record else {}
         transcript = self._open_log(record.transcript if record else None)
-        self._console = Console(screen, transcript, options.quiet)
+        self._console = Console(
+            screen, transcript, options.quiet, self._open_log(record.events if record else None)
+        )
+        tree = ProcessTree({**self._plan.environ, **run_id}, stop.inbox, screen.interactive)
+        shared = Supervision(timing or Timing.of(options), self._console, stop, self._peers, tree)
         try:
             with stop.listening():
                 self._update(pid=os.getpid())
                 self._announce()
-                outcome = self._attempts(timing, stop)
-                self._update(outcome={**outcome.to_dict(), "ended": records.timestamp()})
+                with contextlib.closing(tree):
+                    outcome = self._attempts(shared)
+                self._update(outcome={**outcome.to_dict(), "ended": store.timestamp()})
                 self._tidy()
         finally:
             self._console.close(patience=1.0 if stop.signal else None)
@@ -110,7 +119,7 @@ class Run:
         return dict(self._redactor.data(data))
 
     def report(self, outcome: Outcome) -> str:
-        return self.redact(outcomes.report(outcome))
+        return self.redact(report.render(outcome))
 
     def _announce(self) -> None:
         plan, console, hide = self._plan, self._console, self.redact
@@ -123,15 +132,15 @@ class Run:
         if self.unrecorded:
             console.say(f"warning: {self.unrecorded}")
 
-    def _attempts(self, timing: Timing, stop: StopRequests) -> Outcome:
-        job = self._as_restarted() if self._restarted else self._plan.job
+    def _attempts(self, shared: Supervision) -> Outcome:
+        stop, job = self.stop, self._as_restarted() if self._restarted else self._plan.job
         history, back_off, allowed = [], 1.0, self._options.max_restarts + 1
         for number in itertools.count(1):
-            started, began = records.timestamp(), time.monotonic()
-            outcome = self._attempt(job, number, timing, stop)
-            history.append({"started": started, "ended": records.timestamp(), **outcome.to_dict()})
+            started, began = store.timestamp(), time.monotonic()
+            outcome = self._attempt(job, number, shared)
+            history.append({"started": started, "ended": store.timestamp(), **outcome.to_dict()})
             self._update(attempts=history)
-            if outcome.state != "failed":
+            if outcome.state is not State.FAILED:
                 break
             if outcome.smaller_batch and not stop.signal:
                 job, allowed = replace(job, largest_batch=outcome.smaller_batch), allowed + 1
@@ -154,17 +163,17 @@ class Run:
             back_off = min(2 * back_off, _LONGEST_BACK_OFF)
             job = replace(self._as_restarted(), largest_batch=job.largest_batch)
             if stop.signal:
-                outcome = Outcome("interrupted", 128 + stop.signal)
+                outcome = Outcome.interrupted(stop.signal)
                 break
-        if outcome.state == "interrupted":
-            self._console.say(f"interrupted by {outcomes.signal_name(outcome.status - 128)}")
+        if outcome.state is State.INTERRUPTED:
+            self._console.say(f"interrupted by {report.signal_name(outcome.status - 128)}")
         return outcome
 
     def _as_restarted(self) -> Job:
         job = self._plan.job
         return replace(job, args=[*job.args, *self._options.restart_args], restarted=True)
 
-    def _attempt(self, job: Job, number: int, timing: Timing, stop: StopRequests) -> Outcome:
+    def _attempt(self, job: Job, number: int, shared: Supervision) -> Outcome:
         screen, record, ranks = self._console.screen, self.record, self._options.ranks
         job = replace(
             job,
@@ -172,20 +181,23 @@ class Run:
             terminal_size=screen.terminal_size and list(screen.terminal_size),
             merge_streams=screen.stderr is None,
         )
-        environ = {**self._plan.environ, "TPULAUNCH_ATTEMPT": str(number)}
-        if record:
-            environ["TPULAUNCH_RUN_ID"] = record.id
         outputs = Outputs(self._console, record.logs_of(number) if record else None, self._open_log)
-        if missed := self._peers.meet(stop, self._console):
+        if missed := self._peers.meet(self.stop, self._console):
             return missed
-        outcome = Attempt(job, environ, timing, self._console, outputs, stop, self._peers).run()
-        outcome = self._peers.conclude(outcome)
+        keep = functools.partial(self._keep_event, number)
+        outcome = self._peers.conclude(Attempt(job, number, shared, outputs, keep).run())
         if not outcome.failures:
             return outcome
-        from tpulaunch.supervise.autopsy import examine  # The rules load only when they are needed.
+        from tpulaunch.supervise.diagnosis import examine
 
         command = shlex.join([job.target.argv0, *redact_args(job.args)])
         return replace(outcome, findings=examine(outcome.failures[0], command))
+
+    def _keep_event(self, attempt: int, event: Event) -> None:
+        place = {"time": store.timestamp(), "attempt": attempt, "host": self._plan.job.host_index}
+        self._console.keep_event(
+            json.dumps(self.redact_data(event.to_dict() | place)).encode() + b"\n"
+        )
 
     def _open_log(self, path: Path | None) -> LogFile:
         def complain(error: OSError) -> None:
@@ -202,7 +214,7 @@ class Run:
             self._writer.update(**self._redactor.data(fields))
 
     def _tidy(self) -> None:
-        records.prune(storage.runs_folder(self._environ))
-        cache = storage.cache_folder(self._environ)
+        store.prune(folders.runs_folder(self._environ))
+        cache = folders.cache_folder(self._environ)
         if cache and any(str(cache) in (change.new or "") for change in self._plan.changes):
-            storage.prune_cache(cache)
+            folders.prune_cache(cache)

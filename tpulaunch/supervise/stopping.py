@@ -8,7 +8,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from tpulaunch.supervise.tree import Inbox
+from tpulaunch.model import events
+from tpulaunch.supervise.process_tree import Inbox
 from tpulaunch.worker.processes import STOP_SIGNALS
 
 
@@ -23,18 +24,18 @@ class StopRequests:
     def request(self, number: int) -> None:
         """Safe to call from a signal handler."""
         if self._debugging and number == signal.SIGINT:  # It is for the debugger to answer.
-            self.inbox.put({"event": "ctrl-c"})
+            self.inbox.put(events.DebuggerInterrupt())
             return
         # Only Ctrl-C cuts the grace short: init systems and shells send the others twice.
         insistent = self.signal is not None and number == signal.SIGINT
         self.signal, self.insisted = self.signal or number, self.insisted or insistent
-        self.inbox.put({"event": "stop", "signal": number, "insistent": insistent})
+        self.inbox.put(events.StopAsked(number, insistent))
 
     def poll(self) -> None:
         if self.signal is None and self._was_asked():
             self.request(signal.SIGTERM)
 
-    def discard_messages(self) -> None:
+    def discard_events(self) -> None:
         while not self.inbox.empty():
             self.inbox.get()
 

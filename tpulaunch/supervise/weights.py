@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from tpulaunch.worker.channel import Message
+from tpulaunch.model.events import WeightsBuilt
 
 
 class InitialWeights:
@@ -12,11 +12,11 @@ class InitialWeights:
         self._built = Counter[tuple[int, str]]()  # By process and class.
         self._first: dict[tuple[str, int], dict[str, int]] = {}
 
-    def compare(self, message: Message) -> str | None:
+    def compare(self, event: WeightsBuilt) -> str | None:
         """A warning, if this model differs from its twin in another rank."""
-        own, builder = message["checksums"], (message["pid"], message["model"])
+        own, builder = event.checksums, (event.pid, event.model)
         self._built[builder] += 1
-        first = self._first.setdefault((message["model"], self._built[builder]), own)
+        first = self._first.setdefault((event.model, self._built[builder]), own)
         if name := next((name for name in own if first.get(name, own[name]) != own[name]), None):
             return (
                 f"warning: the ranks start from different weights ({name}, for one). On a TPU "

@@ -1,4 +1,4 @@
-"""Messages between the job's processes and the supervisor: JSON datagrams that can carry files."""
+"""Events between the job's processes and the supervisor: JSON datagrams that can carry files."""
 
 from __future__ import annotations
 
@@ -6,13 +6,10 @@ import contextlib
 import json
 import os
 import socket
-import time
-from collections.abc import Sequence
-from typing import Any
+
+from tpulaunch.model.events import Event
 
 LARGEST_MESSAGE = 128 << 10
-
-Message = dict[str, Any]
 
 
 class Channel:
@@ -35,17 +32,28 @@ class Channel:
         os.set_inheritable(fd, False)
         return cls(socket.socket(fileno=fd))
 
-    def send(self, event: str, fds: Sequence[int] = (), **fields: Any) -> None:
-        message = {"event": event, "pid": os.getpid(), "time": time.monotonic(), **fields}
-        # With the other end gone, the keeper is about to end this process anyway.
+    def send(self, event: Event) -> None:
+        # With the other end gone, the reaper is about to end this process anyway.
         with contextlib.suppress(ConnectionError):
-            socket.send_fds(self.socket, [json.dumps(message).encode()], list(fds))
+            socket.send_fds(self.socket, [json.dumps(event.to_dict()).encode()], list(event.fds))
 
-    def receive(self) -> tuple[Message, list[int]]:
+    def hand_over(self, event: Event) -> None:
+        """Send it, and close its files here."""
+        self.send(event)
+        for fd in event.fds:
+            os.close(fd)
+
+    def receive(self) -> Event:
         data, fds, _, _ = socket.recv_fds(self.socket, LARGEST_MESSAGE, 4)
         for fd in fds:
             os.set_inheritable(fd, False)
-        return json.loads(data), fds
+        return Event.from_dict(json.loads(data), fds)
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def close(self) -> None:
+        self.socket.close()
 
 
 def memory_file(content: bytes = b"") -> int:

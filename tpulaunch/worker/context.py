@@ -6,18 +6,18 @@ It is a global because the engines call back into the worker through pickled fun
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from tpulaunch.job import Job
+from tpulaunch.model import events
+from tpulaunch.model.job import Job
 from tpulaunch.worker.channel import Channel
-from tpulaunch.worker.nursery import Orders
 
 
 @dataclass
 class Context:
     job: Job
     channel: Channel
-    orders: Orders
+    fork_requests: Channel = field(init=False)  # To the fork server.
     index: int | None = None  # This process's local index; None in the driver.
     failed_with: int = 0  # The status of the first failure that this process reported.
 
@@ -36,7 +36,7 @@ def current() -> Context:
 @functools.cache
 def notify(text: str, topic: str = "") -> None:
     """Tell the user. The supervisor says each text, or each topic, once for the whole job."""
-    current().channel.send("notice", text=text, topic=topic)
+    current().channel.send(events.Noticed(text, topic))
 
 
 def inside_job() -> bool:

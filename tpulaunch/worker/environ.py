@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from tpulaunch.job import Job
+from tpulaunch.model.job import Job
 
 _restored = threading.Event()
 _restoring = threading.Lock()

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
+from tpulaunch.model import events
 from tpulaunch.worker import environ
 from tpulaunch.worker.channel import memory_file, overwrite, read_all
 from tpulaunch.worker.context import current
@@ -22,19 +23,39 @@ Task = Callable[[], Any]
 
 
 def run_fresh(tasks: Sequence[Task]) -> list[Any]:
-    """As multiprocessing's `spawn` does, but from the nursery, with the imports already made."""
+    """As multiprocessing's `spawn` does, but from the fork server, with the imports already made."""
     context = current()
     # A script's own functions are found as `spawn` finds them, by running its top level again.
     reloads_main = not context.job.replicates
     setup = multiprocessing.spawn.get_preparation_data("rank") if reloads_main else {}
     if "authkey" in setup:
         setup["authkey"] = bytes(setup["authkey"])
-    receipts = []
+    started = []
     for index, task in enumerate(tasks):
         pickled = bytes(ForkingPickler.dumps(task))
         resume = functools.partial(_resume, dict(os.environ), setup, pickled)
-        receipts.append(context.orders.place(index, pickle.dumps(resume)))
-    return _unpack([receipt.wait() for receipt in receipts])
+        file, (status_pipe, its_end) = memory_file(pickle.dumps(resume)), os.pipe()
+        context.fork_requests.hand_over(events.Fork(index, fds=[os.dup(file), its_end]))
+        started.append((file, status_pipe))
+    return _unpack([_await_result(*each) for each in started])
+
+
+def _await_result(file: int, status_pipe: int) -> bytes | None:
+    """None if the process failed."""
+    succeeded, result = os.read(status_pipe, 16) == b"0", read_all(file)
+    os.close(status_pipe)
+    os.close(file)
+    return result if succeeded else None
+
+
+def carry_out(request: events.Fork) -> int:
+    """In the process that `run_fresh` asked for. One file holds its task, and then its result."""
+    attach_process(request.index)
+    with reporting() as ending:
+        task = read_all(file := request.fds[0])
+        overwrite(file, b"")
+        overwrite(file, pickle.dumps(pickle.loads(task)()))
+    return ending.status
 
 
 def _resume(variables: dict[str, str], setup: dict[str, Any], task: bytes) -> Any:
@@ -63,13 +84,13 @@ def run_forked(tasks: Sequence[Task]) -> list[Any]:
     files = [memory_file() for _ in tasks]
     fork = multiprocessing.get_context("fork")
     children = [
-        fork.Process(target=_carry_out, args=(index, task, file))
+        fork.Process(target=_run_in_fork, args=(index, task, file))
         for index, (task, file) in enumerate(zip(tasks, files, strict=True))
     ]
 
     def report_exit(child: Any) -> None:
         child.join()
-        channel.send("exited", child=child.pid, code=child.exitcode)
+        channel.send(events.Exited(child.pid, child.exitcode))
 
     for child in children:
         child.start()
@@ -87,13 +108,13 @@ def run_forked(tasks: Sequence[Task]) -> list[Any]:
     return _unpack(results)
 
 
-def _carry_out(index: int, task: Task, file: int) -> None:
-    current().channel.send("forked", driver=False)
+def _run_in_fork(index: int, task: Task, file: int) -> None:
+    current().channel.send(events.Forked(is_driver=False))
     attach_process(index)
     _apply_process_env()
-    with reporting() as outcome:
+    with reporting() as ending:
         overwrite(file, pickle.dumps(task()))
-    sys.exit(outcome.status)
+    sys.exit(ending.status)
 
 
 def _unpack(results: list[bytes | None]) -> list[Any]:
@@ -104,5 +125,5 @@ def _unpack(results: list[bytes | None]) -> list[Any]:
 
 def _give_up() -> NoReturn:
     """The supervisor has the real failure. The caller must not go on as if all had been well."""
-    current().channel.send("abandoned")
+    current().channel.send(events.Abandoned())
     raise SystemExit(1)

@@ -10,11 +10,12 @@ import sys
 import threading
 import warnings
 
-from tpulaunch.job import Job
+from tpulaunch.model import events
+from tpulaunch.model.job import Job
 from tpulaunch.worker import environ
 from tpulaunch.worker.channel import Channel
 from tpulaunch.worker.context import notify
-from tpulaunch.worker.keeper import START_AFRESH
+from tpulaunch.worker.reaper import START_AFRESH
 
 _TPU_FILES = ("/dev/accel", "/dev/vfio/")
 _GPU_FILES = ("/dev/nvidia", "/dev/kfd")
@@ -30,12 +31,12 @@ def import_one(entry: str) -> None:
 
 
 def import_ahead(job: Job, channel: Channel) -> None:
-    """Returns only if the process is still safe to fork; else the keeper starts another."""
+    """Returns only if the process is still safe to fork; else the reaper starts another."""
     # Collecting during imports finds little, and collecting later would copy every shared page.
     gc.disable()
     for entry in job.imports:
         name = entry.partition(":")[0]
-        channel.send("importing", module=name)
+        channel.send(events.Importing(name))
         try:
             with environ.changed({**_NO_POOL, **job.variables_at_import.get(entry, {})}):
                 import_one(entry)

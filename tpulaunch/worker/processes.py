@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_KILL_PATIENCE = 30.0  # A process in the TPU driver can take this long to go.
+KILL_PATIENCE = 30.0  # A process in the TPU driver can take this long to go.
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Training scripts use SIGUSR1 and SIGUSR2 themselves.
@@ -47,27 +47,27 @@ class Children:
     """Waits for a child to end or a file to become readable, whichever comes first."""
 
     def __init__(self) -> None:
-        self._bell, self._ringer = os.pipe()
-        os.set_blocking(self._ringer, False)
+        self._reader, self._writer = os.pipe()
+        os.set_blocking(self._writer, False)
         self._handler = signal.signal(signal.SIGCHLD, lambda *_: None)
-        self._wakeup = signal.set_wakeup_fd(self._ringer, warn_on_full_buffer=False)
+        self._wakeup = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
 
-    def wait(self, fd: int) -> bool:
-        """Whether `fd` is readable."""
+    def wait(self, *fds: int) -> set[int]:
+        """Those of `fds` that are readable."""
         poller = select.poll()
-        poller.register(fd, select.POLLIN)
-        poller.register(self._bell, select.POLLIN)
+        for fd in (*fds, self._reader):
+            poller.register(fd, select.POLLIN)
         ready = dict(poller.poll())
-        if self._bell in ready:
-            os.read(self._bell, 4096)
-        return fd in ready
+        if self._reader in ready:
+            os.read(self._reader, 4096)
+        return ready.keys() & fds
 
     def forget(self) -> None:
         """Undo all of this, in a forked child."""
         signal.set_wakeup_fd(self._wakeup)
         signal.signal(signal.SIGCHLD, self._handler or signal.SIG_DFL)
-        os.close(self._bell)
-        os.close(self._ringer)
+        os.close(self._reader)
+        os.close(self._writer)
 
 
 def reap() -> Iterator[tuple[int, int]]:
@@ -90,7 +90,7 @@ def descendants(ancestor: int) -> list[int]:
 
 def kill_descendants() -> None:
     """Orphans come to this process, so repeating the sweep catches those that fork meanwhile."""
-    deadline = time.monotonic() + _KILL_PATIENCE
+    deadline = time.monotonic() + KILL_PATIENCE
     while time.monotonic() < deadline:
         list(reap())
         signalled = False

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tpulaunch.model import events
 from tpulaunch.worker import streams, threads, tracebacks
 from tpulaunch.worker.context import current
 from tpulaunch.worker.processes import DUMP_SIGNAL
@@ -25,17 +26,11 @@ def attach_process(index: int | None) -> None:
             os.dup2(nothing.fileno(), 0)
     readers, writers = streams.open_streams(context.job, shown=not index)
     dump_reader, dump_writer = os.pipe()
-    _hand_over("process", [dump_reader, *readers], index=index)
+    context.channel.hand_over(events.Attached(index, fds=[dump_reader, *readers]))
     streams.redirect_process(writers)
     # faulthandler needs no GIL, so it answers even from inside a stuck collective.
     faulthandler.enable(dump_writer, all_threads=False)
     faulthandler.register(DUMP_SIGNAL, dump_writer, all_threads=True)
-
-
-def _hand_over(event: str, fds: list[int], **fields: object) -> None:
-    current().channel.send(event, fds, thread=threading.get_ident(), **fields)
-    for fd in fds:
-        os.close(fd)
 
 
 @contextlib.contextmanager
@@ -54,7 +49,7 @@ def become_rank(rank: int) -> threads.RankState:
     else:
         # A TPU's rank 0 need not be its host's first, and scripts print from either.
         is_first = context.index == 0 and job.host_index == 0 and _is_main_thread()
-        shown = rank == 0 or (job.on_xla and job.device == "tpu" and is_first)
+        shown = rank == 0 or (job.xla_on_tpu and is_first)
     _open_streams(state, shown)
     return state
 
@@ -73,7 +68,9 @@ def _is_main_thread() -> bool:
 def _open_streams(state: threads.RankState, shown: bool) -> None:
     job, state.shown = current().job, shown
     readers, writers = streams.open_streams(job, shown)
-    _hand_over("rank", readers, rank=state.rank, shown=shown)
+    current().channel.hand_over(
+        events.RankStarted(state.rank, threading.get_ident(), shown, fds=readers)
+    )
     if job.threads == 1 or _is_main_thread():
         streams.redirect_process(writers)
     else:
@@ -84,23 +81,23 @@ def wait_for_other_ranks() -> None:
     """The supervisor closes the pipe once every process has finished or gone."""
     if not current().failed_with:
         reader, writer = os.pipe()
-        _hand_over("finished", [writer])
+        current().channel.hand_over(events.Finished(fds=[writer]))
         os.read(reader, 1)
         os.close(reader)
 
 
 @dataclass
-class Outcome:
+class ExitStatus:
     status: int = 0
 
 
 @contextlib.contextmanager
-def reporting() -> Iterator[Outcome]:
+def reporting() -> Iterator[ExitStatus]:
     """Report a failure at once, while the other ranks still wait, instead of raising it."""
-    context, outcome = current(), Outcome()
+    context, ending = current(), ExitStatus()
     pid = os.getpid()
     try:
-        yield outcome
+        yield ending
     except BaseException as error:
         if os.getpid() != pid:
             raise  # The script forked, and this is its child.
@@ -109,7 +106,7 @@ def reporting() -> Iterator[Outcome]:
             _report(error, status)
         context.failed_with = context.failed_with or status
     streams.flush()
-    outcome.status = context.failed_with
+    ending.status = context.failed_with
 
 
 def _status(error: BaseException) -> int:
@@ -124,13 +121,9 @@ def _report(error: BaseException, status: int) -> None:
     if isinstance(error, SystemExit) and not isinstance(error.code, int):
         print(error.code, file=sys.stderr, flush=True)
     state = threads.this_rank()
-    current().channel.send(
-        "failed",
-        rank=state.rank if state else None,
-        status=status,
-        errors=[] if exited else [kind.__name__ for kind in type(error).__mro__],
-        traceback="" if exited else tracebacks.users_own(error),
-    )
+    errors = [] if exited else [kind.__name__ for kind in type(error).__mro__]
+    traceback = "" if exited else tracebacks.users_own(error)
+    current().channel.send(events.Failed(state.rank if state else None, status, errors, traceback))
     if not exited and sys.excepthook is not sys.__excepthook__:
         # Trackers such as Sentry hook in here. The supervisor prints the traceback, once.
         with contextlib.suppress(Exception), contextlib.redirect_stderr(io.StringIO()):

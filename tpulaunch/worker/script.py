@@ -12,7 +12,7 @@ from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from tpulaunch.job import Job, Target
+from tpulaunch.model.job import Job, Target
 from tpulaunch.worker import environ, streams, threads
 from tpulaunch.worker.context import current
 
@@ -20,10 +20,15 @@ from tpulaunch.worker.context import current
 def prepare_interpreter(job: Job) -> None:
     """Make this interpreter look like the script's own, before any library sees it."""
     sys.path[:0] = job.target.sys_path
-    sys.argv = [job.target.argv0, *job.args]
+    set_arguments(job)
+    sys.modules.update(dict.fromkeys(job.hidden_modules))  # type: ignore[arg-type]
     streams.flush_every_line()
     if job.threads > 1:
         threads.separate_streams()
+
+
+def set_arguments(job: Job) -> None:
+    sys.argv[:] = [job.target.argv0, *job.args]
 
 
 def run(rank: int) -> None:
@@ -40,11 +45,11 @@ def run(rank: int) -> None:
     environ.restore_lifted(job)
     environ.guard(job)
 
-    if job.parcel is not None:
-        from tpulaunch.worker import parcel
+    if job.payload is not None:
+        from tpulaunch.worker import payload
 
         del module.__file__  # A cell has none, and multiprocessing would try to run it.
-        parcel.run(job.parcel, module, rank)
+        payload.run(job.payload, module, rank)
         return
     if module.__package__:
         importlib.import_module(module.__package__)

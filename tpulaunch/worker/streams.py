@@ -7,9 +7,9 @@ import ctypes
 import io
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from tpulaunch.job import Job
+from tpulaunch.model.job import Job
 from tpulaunch.worker.processes import libc
 
 _LINE_BUFFERED = 1
@@ -45,7 +45,7 @@ def _open_stream(terminal_size: list[int] | None) -> tuple[int, int]:
     return reader, writer
 
 
-def redirect_process(writers: list[int]) -> None:
+def redirect_process(writers: Sequence[int]) -> None:
     """Move the file descriptors themselves, so that native code and children follow."""
     flush()
     for standard, writer in zip((1, 2), writers, strict=True):
@@ -53,11 +53,15 @@ def redirect_process(writers: list[int]) -> None:
         os.close(writer)
 
 
+def discard_output() -> None:
+    redirect_process([os.open(os.devnull, os.O_WRONLY) for _ in range(2)])
+
+
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
     """For native code that chatters about tpulaunch's business, where the job's output goes."""
     kept = [os.dup(1), os.dup(2)]
-    redirect_process([os.open(os.devnull, os.O_WRONLY) for _ in kept])
+    discard_output()
     try:
         yield
     finally:

@@ -53,6 +53,10 @@ def become(rank: int) -> RankState:
     return state
 
 
+def any_rank() -> bool:
+    return bool(_ranks)
+
+
 def this_rank() -> RankState | None:
     return getattr(threading.current_thread(), _OWNER, None)
 

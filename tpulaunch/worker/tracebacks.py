@@ -12,17 +12,17 @@ from tpulaunch.worker.channel import LARGEST_MESSAGE
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 
 
-_HANDS_OVER = (f"{PACKAGE_FOLDER}worker/script.py", "/torch_xla/_internal/pjrt.py:__call__")
+_CALLS_THE_SCRIPT = (f"{PACKAGE_FOLDER}worker/script.py", "/torch_xla/_internal/pjrt.py:__call__")
 
 
 def users_frames(frames: Sequence[tuple[str, str]]) -> list[int]:
     """Given each frame's file and function, outermost first: those that are not the launch's."""
-    handovers = (
+    boundaries = (
         index
         for index, (path, function) in enumerate(frames)
-        if path.endswith(_HANDS_OVER) or f"{path}:{function}".endswith(_HANDS_OVER)
+        if path.endswith(_CALLS_THE_SCRIPT) or f"{path}:{function}".endswith(_CALLS_THE_SCRIPT)
     )
-    inside = range(max(handovers, default=-1) + 1, len(frames))
+    inside = range(max(boundaries, default=-1) + 1, len(frames))
     return [i for i in inside if not frames[i][0].startswith((PACKAGE_FOLDER, "<frozen importlib"))]
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from tpulaunch.diagnose.model import Finding, Rule
+from tpulaunch.diagnose.rule import Rule
 from tpulaunch.diagnose.rules import cloud, devices, installs, launching, training
+from tpulaunch.model.finding import Finding
 
 SECTIONS = {
     "Chips and the host": devices.RULES,

@@ -1,6 +1,6 @@
 """Several hosts, and the service that provides them."""
 
-from tpulaunch.diagnose.model import Rule, Tier
+from tpulaunch.diagnose.rule import Rule, Tier
 
 RULES = (
     Rule(

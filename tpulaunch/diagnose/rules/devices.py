@@ -1,6 +1,6 @@
 """Chips, and what the host must give a job."""
 
-from tpulaunch.diagnose.model import Rule, Tier
+from tpulaunch.diagnose.rule import Rule, Tier
 
 _GAVE_UP = ("falling back to CPU", "No TPU platform found")
 

@@ -1,6 +1,6 @@
 """Packages that are missing, or that do not fit each other."""
 
-from tpulaunch.diagnose.model import Rule, Tier
+from tpulaunch.diagnose.rule import Rule, Tier
 
 _DOCTOR_PRINTS = "`tpulaunch doctor` prints the exact install line, such as "
 # torch_xla's `tpu` extra does not install on Python 3.13.

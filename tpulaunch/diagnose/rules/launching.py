@@ -1,6 +1,6 @@
 """Getting from one command to running ranks."""
 
-from tpulaunch.diagnose.model import Rule, Tier
+from tpulaunch.diagnose.rule import Rule, Tier
 
 _RUN = "tpulaunch run {script}"
 _A_TRACEBACK = "…" * 20

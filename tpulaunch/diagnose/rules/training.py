@@ -1,7 +1,7 @@
 """Failures once the ranks are running."""
 
-from tpulaunch.diagnose.model import Rule, Tier
-from tpulaunch.remedies import GPU_ONLY
+from tpulaunch.diagnose.rule import Rule, Tier
+from tpulaunch.model.remedies import GPU_ONLY
 
 _ON_CPU = 'Rerun on CPU for the real error: CUDA_VISIBLE_DEVICES="" python {script}'
 _GPU_ONLY = {

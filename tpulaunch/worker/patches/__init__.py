@@ -1,4 +1,4 @@
-"""Apply the table in `tpulaunch.patches`, and say so where a library no longer fits it."""
+"""Apply the table in `model.patches`, and say so where a library no longer fits it."""
 
 from __future__ import annotations
 
@@ -8,15 +8,19 @@ import operator
 import os
 from typing import Any
 
-from tpulaunch import patches
-from tpulaunch.job import Job
-from tpulaunch.patches import Patch
+from tpulaunch.model import events, patches
+from tpulaunch.model.job import Job
+from tpulaunch.model.patches import Patch
 from tpulaunch.worker.context import current, notify
 from tpulaunch.worker.hooks import after_import
 
+_installed: set[str] = set()
+
 
 def install(job: Job) -> None:
-    for patch in patches.for_job(job):
+    """A later attempt may need more of them."""
+    for patch in (each for each in patches.for_job(job) if each.name not in _installed):
+        _installed.add(patch.name)
         package, dot, _ = patch.module.partition(".")
         if dot:  # A module that has moved is never imported, and would never be missed.
             after_import(package, functools.partial(_look_for_module, patch))
@@ -52,5 +56,5 @@ def _give_up(patch: Patch, why: str) -> None:
     if not patch.required(context.job):
         return notify(f"note: {text}; the job goes on without it.")
     tested = ", ".join(patch.tested) or "no such release"
-    context.channel.send("unpatched", what=f"{text}, and was tested with {tested}")
+    context.channel.send(events.PatchMissing(f"{text}, and was tested with {tested}"))
     os._exit(os.EX_SOFTWARE)  # An exception would come out of the user's import.

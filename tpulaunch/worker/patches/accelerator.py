@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from tpulaunch import remedies
+from tpulaunch.model import events, remedies
 from tpulaunch.worker.context import current, notify
 from tpulaunch.worker.patches.wrapping import Stock, around
 
@@ -52,9 +52,9 @@ def search_batch_size_together(memory: Any) -> None:
         search = stock(function, size, *a, **k)
 
         def announced_search(*args: Any, **kwargs: Any) -> Any:
-            context.channel.send("batch-size", size=size)
+            context.channel.send(events.BatchSizeTried(size))
             result = search(*args, **kwargs)
-            context.channel.send("batch-size", size=0)
+            context.channel.send(events.BatchSizeTried(0))
             return result
 
         return announced_search

@@ -13,7 +13,7 @@ import threading
 from typing import Any
 
 from tpulaunch import network
-from tpulaunch.job import Pod
+from tpulaunch.model.job import Pod
 from tpulaunch.worker import environ, threads
 from tpulaunch.worker.context import current
 from tpulaunch.worker.patches.wrapping import Stock, around
@@ -78,7 +78,7 @@ def join_before_backends(jax: Any) -> None:
         if not script_asked and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
         started = stock()
-        if current().job.engine == "jax" and not threads.this_rank():
+        if not threads.any_rank():
             become_rank(jax.process_index())
         return started
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from tpulaunch import remedies
+from tpulaunch.model import remedies
 from tpulaunch.worker.context import notify
 from tpulaunch.worker.patches.wrapping import Stock, around
 

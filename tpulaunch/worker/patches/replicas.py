@@ -6,6 +6,7 @@ import sys
 import zlib
 from typing import Any
 
+from tpulaunch.model import events
 from tpulaunch.worker.context import current, notify
 from tpulaunch.worker.patches.wrapping import Stock, around
 
@@ -78,5 +79,5 @@ def _send_checksums(model: Any) -> None:
         )
         for name, weight in trained[-_MOST_COMPARED:]
     }
-    current().channel.send("weights", model=type(model).__name__, checksums=checksums)
+    current().channel.send(events.WeightsBuilt(type(model).__name__, checksums))
     setattr(model, _SEEN, True)

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from tpulaunch import remedies
+from tpulaunch.model import remedies
 from tpulaunch.worker.context import notify
 from tpulaunch.worker.patches.wrapping import Stock, around
 

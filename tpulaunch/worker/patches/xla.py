@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from tpulaunch.worker import rank
-from tpulaunch.worker.engines import xmp
+from tpulaunch.worker.drivers import xmp
 from tpulaunch.worker.patches.wrapping import Stock, around
 
 

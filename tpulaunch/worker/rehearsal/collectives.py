@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 if TYPE_CHECKING:
-    from tpulaunch.worker.rehearsal.wire import Group, Wire
+    from tpulaunch.worker.rehearsal.gloo import Communicator, Group
 
 NAMES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute")
-_wires: list[Wire] = []
+_communicators: list[Communicator] = []
 
 
 def install(xm: Any) -> None:
@@ -25,14 +25,14 @@ def install(xm: Any) -> None:
         setattr(xm, name, _once_joined(globals()[name], getattr(xm, name)))
 
 
-def join(wire: Wire) -> None:
-    _wires[:] = [wire]
+def join(communicator: Communicator) -> None:
+    _communicators[:] = [communicator]
 
 
 def _once_joined(stand_in: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(real)
     def collective(*args: Any, **kwargs: Any) -> Any:
-        return (stand_in if _wires else real)(*args, **kwargs)
+        return (stand_in if _communicators else real)(*args, **kwargs)
 
     return collective
 
@@ -46,7 +46,7 @@ def _begin(call: str, tensors: Any, groups: Any) -> tuple[Group, list[Any]]:
     listed = _listed(tensors)
     if strays := {each.device.type for each in listed} - {"xla"}:
         raise RuntimeError(f"{call} needs XLA tensors, and got one on {min(strays)}.")
-    group = _wires[0].group(groups)
+    group = _communicators[0].group(groups)
     shapes = (f"{str(each.dtype).removeprefix('torch.')}{list(each.shape)}" for each in listed)
     group.agree_on(f"{call} of {', '.join(shapes)}")
     xm = sys.modules["torch_xla.core.xla_model"]

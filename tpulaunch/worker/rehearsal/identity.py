@@ -18,7 +18,7 @@ from tpulaunch import network
 from tpulaunch.worker import streams
 from tpulaunch.worker.context import current
 from tpulaunch.worker.rehearsal import collectives
-from tpulaunch.worker.rehearsal.wire import RehearsalError, Wire
+from tpulaunch.worker.rehearsal.gloo import Communicator, RehearsalError
 
 _NATIVE = re.compile(r"_xla_(all_(reduce|gather|to_all)|reduce_scatter|collective_|send|recv).*")
 _libraries: list[object] = []  # An override lasts as long as its library.
@@ -26,11 +26,11 @@ _libraries: list[object] = []  # An override lasts as long as its library.
 
 def assume(rank: int, address: str, port: int) -> None:
     job = current().job
-    size, has_agent = job.all_ranks, job.engine == "torchrun"  # Whose store is already there.
+    size, has_agent = job.all_ranks, job.elastic  # Whose store is already there.
     patience = datetime.timedelta(minutes=30)
     with streams.muted():
         store = dist.TCPStore(address, port, None, rank == 0 and not has_agent, patience, False)
-    collectives.join(Wire(dist.PrefixStore("tpulaunch", store), rank, size))
+    collectives.join(Communicator(dist.PrefixStore("tpulaunch", store), rank, size))
     if not has_agent:  # A script that opens xla:// makes a store of its own.
         if rank == 0:
             store.set("port", str(network.free_port()))

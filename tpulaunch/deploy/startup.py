@@ -1,0 +1,129 @@
+"""Write the startup script that runs a job on every worker of a TPU VM."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tpulaunch.deploy import on_vm, status, templates, vm_bundle
+from tpulaunch.deploy.code import ARCHIVES, is_git
+from tpulaunch.errors import LaunchError
+from tpulaunch.files import read_saved_text
+from tpulaunch.options.fields import chosen, group, option
+from tpulaunch.options.groups import JobOptions, SetupOptions
+from tpulaunch.options.readers import read_seconds, read_text, read_texts
+from tpulaunch.redact import redact_value
+from tpulaunch.remote import bundle
+
+MAX_BYTES = 256 << 10  # Of a metadata value.
+_SAFE_WAY = (
+    "Keep it in Secret Manager and pass --secret VARIABLE=ID; put private code in a gs:// archive."
+)
+
+
+# fmt: off
+@dataclass(frozen=True)
+class StartupOptions:
+    job: JobOptions = group(JobOptions, without=("debug", "join_timeout"))
+    setup: SetupOptions = group(SetupOptions)
+    join_timeout: float = option(
+        3600.0, read_seconds, "SECONDS", "wait for the other hosts (default 3600; 0: never)")
+    code: str | None = option(
+        None, read_text, "WHERE", "a git URL, a gs:// archive, or a folder on the VM")
+    ref: str | None = option(None, read_text, "REF", "the git branch, tag or commit")
+    user: str = option("tpulaunch", read_text, "NAME", "run as this user (default tpulaunch)")
+    apt: tuple[str, ...] = option((), read_texts, "PACKAGE", "install it first; repeats")
+    secret: tuple[str, ...] = option(
+        (), read_texts, "VARIABLE=ID", "set a variable from Secret Manager; repeats")
+# fmt: on
+
+
+def render(options: StartupOptions, target: str, as_module: bool, args: Sequence[str]) -> str:
+    _check(options, target, as_module)
+    texts = [
+        options.code or "",
+        options.setup.requirements or "",
+        *(options.setup.setup or "").split(),
+    ]
+    words = [*texts, target, *args, *options.job.restart_args]
+    templates.refuse_secrets(
+        options.job.env, words, "a VM's metadata is readable by others", _SAFE_WAY
+    )
+
+    passed = {**chosen(options.job), "join_timeout": options.join_timeout}
+    spec = on_vm.Spec(
+        target=target,
+        as_module=as_module,
+        args=list(args),
+        options=passed,
+        setup=chosen(options.setup),
+        code=options.code,
+        ref=options.ref,
+        secrets=dict(entry.split("=", 1) for entry in options.secret),
+    )
+    packages = [*options.apt, *["git"] * is_git(options.code)]
+    packages += ["python3-venv"] * bool(options.setup.python or options.setup.requirements)
+    common = {"user": options.user, "code": f"/opt/tpulaunch/{bundle.digest()}"}
+    unit = templates.render(
+        "tpulaunch-job.service",
+        **common,
+        stop_timeout=int(options.job.grace_after_stop) + 10,
+        try_again=on_vm.TRY_AGAIN,
+    )
+    script = templates.render(
+        "startup-script.sh",
+        **common,
+        packages=shlex.join(packages),
+        state=status.FOLDER,
+        spec_path=on_vm.SPEC,
+        spec=json.dumps(vars(spec)),
+        unit=unit.strip(),
+        archive=base64.b85encode(vm_bundle.archive()).decode(),
+    )
+    if len(script) > MAX_BYTES:
+        raise LaunchError(
+            f"The script would be {len(script) >> 10} KiB, and metadata takes {MAX_BYTES >> 10}. "
+            "Move long arguments into a file in the code."
+        )
+    return script
+
+
+def _check(options: StartupOptions, target: str, as_module: bool) -> None:
+    code = options.code or ""
+    if not re.fullmatch(r"[a-z_][a-z0-9_-]{0,31}", options.user) or options.user == "root":
+        raise LaunchError("--user takes an ordinary user's name, such as trainer.")
+    if not all(re.fullmatch(r"[a-z0-9][a-z0-9+.-]*", package) for package in options.apt):
+        raise LaunchError("--apt takes one package's name, such as ffmpeg. Repeat it for more.")
+    for entry in options.secret:
+        well_formed = re.fullmatch(r"[A-Za-z_]\w*=\w[\w-]{0,254}", entry, re.ASCII)
+        if not well_formed or redact_value("", entry) != entry:
+            raise LaunchError("--secret takes VARIABLE=ID, with the secret's id and not its value.")
+    if options.ref and (not is_git(code) or options.ref.startswith("-")):
+        raise LaunchError("--ref takes a branch, tag or commit of the git URL in --code.")
+    if code.startswith("gs://") and not code.endswith(ARCHIVES):
+        raise LaunchError(f"--code takes an archive from a bucket: {', '.join(ARCHIVES)}.")
+    if code and not (is_git(code) or code.startswith(("gs://", "/"))):
+        raise LaunchError("--code takes a git URL, a gs:// archive, or an absolute path on the VM.")
+    is_file = not as_module and (":" not in target or ".py:" in target)
+    if not code and is_file and not os.path.isabs(target):
+        raise LaunchError(
+            f"A new VM has no {target:.80}. Say where it gets the code: --code with a git URL, a "
+            "gs:// archive, or a folder on the VM."
+        )
+
+
+def read_script(path: str) -> str:
+    try:
+        script = read_saved_text(path, MAX_BYTES + 1)
+    except OSError as error:
+        raise LaunchError(f"--startup-script {path}: {error.strerror}.") from None
+    if len(script.encode()) > MAX_BYTES:
+        raise LaunchError(
+            f"{path} is over the {MAX_BYTES >> 10} KiB that metadata takes. Shorten it."
+        )
+    return script

@@ -1,0 +1,37 @@
+"""One kind of failure, as data."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+
+class Tier(enum.IntEnum):
+    """How near a message is to the root cause. Within a tier, the earliest in the log leads."""
+
+    CAUSE = 0
+    EXCEPTION = 1  # Says something only when it is the log's first real exception.
+    SYMPTOM = 2  # What other ranks, or later calls, say once something has gone wrong.
+    WRAPPER = 3  # A launcher saying that a child failed.
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One kind of failure. Several rules may share an id, to give it a sharper cause or fix.
+
+    A pattern is literal text, compared without case, spaces or quotes. In it `…` stands for up to
+    200 characters and `#` for a number.
+    """
+
+    id: str
+    cause: str
+    fix: str  # May hold {script}, and {detail}.
+    patterns: tuple[str, ...] = ()
+    tier: Tier = Tier.CAUSE
+    severity: str = "error"
+    confirm: str = ""  # A regular expression that the matching lines must also fit.
+    detail: tuple[str, str] = ("", "")  # How to find {detail} in the evidence, and its default.
+    fatal_with: tuple[str, ...] = ()  # Patterns that turn a warning of this kind into the error.
+    hangs: bool = False  # A warning that is the error when the log ends on it.
+    permanent: bool = False  # A restart would fail in the same way.
+    handled: str = ""  # What `run` or `doctor` does about it.

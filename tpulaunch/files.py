@@ -1,0 +1,60 @@
+"""File operations that several parts share."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import io
+import json
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+
+def encoding_of(head: bytes) -> str:
+    """UTF-8 or UTF-16, with or without a mark. A log that was truncated in place starts with NULs."""
+    return json.detect_encoding(re.sub(rb"\0\0+", b"", head[:4096]))
+
+
+def read_saved_text(path: str | Path, limit: int = 1 << 20) -> str:
+    """The first `limit` characters of a file that a person saved."""
+    with open(path, "rb") as file:
+        return io.TextIOWrapper(file, encoding_of(file.peek()), "replace").read(limit)
+
+
+def write_whole(path: Path, blocks: Iterable[bytes], executable: bool = False) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".tpulaunch-{os.urandom(6).hex()}")
+    try:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        with open(os.open(draft, flags, 0o777 if executable else 0o666), "wb") as file:
+            file.writelines(blocks)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def open_private(path: Path, flags: int = os.O_APPEND) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | flags, 0o600)
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        pass
+    return False
+
+
+def files_under(folder: Path) -> list[tuple[str, os.stat_result]]:
+    found = []
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                path = os.path.join(parent, name)
+                found.append((path, os.lstat(path)))
+    return found

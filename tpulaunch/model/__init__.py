@@ -1,0 +1,1 @@
+"""The records that cross boundaries: between stages, processes and hosts."""

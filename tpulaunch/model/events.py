@@ -1,0 +1,151 @@
+"""What the job's processes and their supervisor tell each other."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any, ClassVar
+
+_BY_NAME: dict[str, type[Event]] = {}
+
+
+@dataclass(kw_only=True)
+class Event:
+    name: ClassVar[str]
+    is_kept: ClassVar[bool]  # In the run's record.
+
+    pid: int = field(default_factory=os.getpid)
+    time: float = field(default_factory=monotonic)
+    fds: Sequence[int] = ()  # Open files that travel with it.
+
+    def __init_subclass__(cls, kept: bool = False) -> None:
+        cls.name, cls.is_kept = re.sub(r"\B(?=[A-Z])", "-", cls.__name__).lower(), kept
+        _BY_NAME[cls.name] = cls
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"event": self.name, **{k: v for k, v in vars(self).items() if k != "fds"}}
+
+    @staticmethod
+    def from_dict(fields: dict[str, Any], fds: Sequence[int] = ()) -> Event:
+        return _BY_NAME[fields.pop("event")](**fields, fds=fds)
+
+
+# To the fork server.
+@dataclass
+class BeginAttempt(Event):
+    number: int  # `fds` holds the job, then stdout and stderr.
+
+
+class EndAttempt(Event):
+    """Kill every process of the attempt, and wait for the next."""
+
+
+@dataclass
+class Fork(Event):
+    index: int  # `fds` holds the task, then a pipe for the exit status.
+
+
+# From the fork server and the reaper.
+@dataclass
+class Importing(Event):
+    module: str
+
+
+@dataclass
+class ServerIdle(Event):
+    reusable: bool
+
+
+@dataclass
+class ServerExited(Event, kept=True):
+    code: int
+
+
+@dataclass
+class Exited(Event, kept=True):
+    child: int
+    code: int  # Negative for a signal.
+
+
+# From the driver and the ranks.
+@dataclass
+class Forked(Event):
+    is_driver: bool
+
+
+@dataclass
+class Attached(Event):
+    index: int | None  # `fds` holds the process's stack dumps, then its streams.
+
+
+@dataclass
+class RankStarted(Event, kept=True):
+    rank: int
+    thread: int
+    shown: bool  # `fds` holds its streams.
+
+
+class Finished(Event):
+    """The process stays until the pipe in `fds` is closed."""
+
+
+@dataclass
+class Failed(Event, kept=True):
+    rank: int | None
+    status: int
+    errors: Sequence[str]  # The exception's class and its bases.
+    traceback: str
+
+
+class Abandoned(Event):
+    """The driver is leaving because a rank has failed."""
+
+
+@dataclass
+class PatchMissing(Event, kept=True):
+    what: str
+
+
+@dataclass
+class Noticed(Event, kept=True):
+    text: str
+    topic: str
+
+
+@dataclass
+class WeightsBuilt(Event):
+    model: str
+    checksums: dict[str, int]
+
+
+@dataclass
+class BatchSizeTried(Event, kept=True):
+    size: int  # 0 once the search is over.
+
+
+@dataclass
+class Returned(Event):
+    rank: int  # `fds` holds its value, for a notebook.
+
+
+# From the supervisor's own threads.
+@dataclass
+class StopAsked(Event, kept=True):
+    signal: int
+    insistent: bool
+
+
+class DebuggerInterrupt(Event):
+    """Ctrl-C under --debug."""
+
+
+@dataclass
+class PeerTrouble(Event, kept=True):
+    kind: str  # "failed", "hung", "interrupted" or "lost"
+
+
+class Closed(Event):
+    """The channel will carry no more."""

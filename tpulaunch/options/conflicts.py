@@ -1,0 +1,48 @@
+"""Options that exclude each other, or mean nothing without another."""
+
+from collections.abc import Mapping, Set
+from typing import Any
+
+from tpulaunch.errors import LaunchError
+
+_EXCLUSIVE = (
+    "--simulate --require-tpu",
+    "--hosts --all-hosts --tpu --debug",
+    "--all-hosts --this-host-only",
+    "--chips --chip-ids",
+    "--chips --debug",
+    "--debug --detach",
+    "--debug --hang-timeout",
+    "--spot --reserved",
+    "--spot --reservation",
+)
+_CREATING = (
+    "--spot --reserved --reservation --queued --slices --runtime-version --service-account "
+    "--network --subnetwork"
+)
+# Some options; those of which they need one, in a command that has them; and how to say so.
+_NEEDS = (
+    (
+        "--python --requirements --setup --ssh-config --fetch",
+        "--hosts --all-hosts --tpu",
+        "--hosts or --tpu",
+    ),
+    (
+        f"--create --max-preemptions --delete-after --zone --project --internal-ip --iap {_CREATING}",
+        "--tpu",
+        "--tpu NAME",
+    ),
+    (_CREATING, "--create", "--create TYPE"),
+)
+
+
+def refuse_conflicts(given: Mapping[str, Any], offered: Set[str]) -> None:
+    for flags in _EXCLUSIVE:
+        if len(clash := [flag for flag in flags.split() if flag in given]) > 1:
+            raise LaunchError(f"{clash[0]} excludes {clash[1]}. Drop one.")
+    if "--debug" in given and len(given.get("--chip-ids", ())) > 1:
+        raise LaunchError("--debug uses one device. Name one chip with --chip-ids, or none.")
+    for flags, needed, what in _NEEDS:
+        lacking = offered >= {*needed.split()} and given.keys().isdisjoint(needed.split())
+        if lacking and (idle := given.keys() & flags.split()):
+            raise LaunchError(f"{min(idle)} goes with {what}. Add that, or drop it.")

@@ -1,0 +1,50 @@
+"""Where tpulaunch keeps things between runs, and how much room they may take."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from tpulaunch.files import files_under
+
+MAX_CACHE_BYTES = 8 << 30
+
+
+def _folder(environ: Mapping[str, str], name: str, xdg: str, default: str) -> Path:
+    if home := environ.get("TPULAUNCH_HOME"):
+        return Path(home).absolute() / name
+    base = environ.get(xdg) or os.path.join(environ.get("HOME") or os.path.expanduser("~"), default)
+    return Path(base).absolute() / "tpulaunch" / name
+
+
+def runs_folder(environ: Mapping[str, str]) -> Path:
+    return _folder(environ, "runs", "XDG_STATE_HOME", ".local/state")
+
+
+def job_stores_folder(environ: Mapping[str, str]) -> Path:
+    return _folder(environ, "fan-outs", "XDG_STATE_HOME", ".local/state")
+
+
+def cloud_folder(environ: Mapping[str, str]) -> Path:
+    return _folder(environ, "cloud", "XDG_STATE_HOME", ".local/state")
+
+
+def cache_folder(environ: Mapping[str, str]) -> Path | None:
+    """None where it could not be written: torch_xla would fail on that."""
+    folder = _folder(environ, "xla", "XDG_CACHE_HOME", ".cache")
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    return folder if existing.is_dir() and os.access(existing, os.W_OK) else None
+
+
+def prune_cache(folder: Path, limit: int = MAX_CACHE_BYTES) -> None:
+    """Delete the least recently used programs until the rest fit."""
+    files = sorted(files_under(folder), key=lambda file: max(file[1].st_atime, file[1].st_mtime))
+    excess = sum(status.st_size for _, status in files) - limit
+    for path, status in files:
+        if excess <= 0:
+            return
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+            excess -= status.st_size

@@ -1,0 +1,57 @@
+"""How a fan-out's job ended on one host, and how that makes it end on all."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tpulaunch.model.outcome import FailureKind, Outcome, State
+from tpulaunch.ranges import name_all
+
+
+@dataclass(frozen=True)
+class HostEnding:
+    outcome: Outcome
+    agreed: bool = False  # The hosts met, so this is the outcome of all.
+    leads: bool = False
+    notice: str | None = None  # The `preemption` or `maintenance` that Google announced.
+
+    def to_dict(self) -> dict[str, Any]:
+        """As a host's job store keeps it."""
+        own = {name: value for name, value in vars(self).items() if name != "outcome"}
+        return {**self.outcome.to_dict(), "report": self.outcome.report, **own}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> HostEnding:
+        outcome = Outcome.from_dict({"failures": [], "findings": [], **data})
+        own = {name: data[name] for name in ("agreed", "leads", "notice") if name in data}
+        return cls(replace(outcome, report=data["report"]), **own)
+
+    @property
+    def hosts_lost(self) -> int:
+        return sum(each.kind is FailureKind.HOST_LOST for each in self.outcome.failures)
+
+
+def name_hosts(names: Mapping[int, str]) -> str:
+    listed = ", ".join([*names.values()][:4]) + ", ..." * (len(names) > 4)
+    return f"{name_all('host', names)} ({listed})"
+
+
+def verdict(endings: Mapping[int, HostEnding], names: Sequence[str]) -> Outcome:
+    """`endings` is by host, in the order in which they came."""
+    outcomes = {index: ending.outcome for index, ending in endings.items()}
+    if refused := next((each for each in outcomes.values() if each.state is State.REFUSED), None):
+        alike = {index: names[index] for index in sorted(outcomes) if outcomes[index] == refused}
+        return replace(refused, report=f"{name_hosts(alike)}: {refused.report}")
+    for ending in endings.values():
+        if ending.agreed and ending.leads and ending.outcome.state is not State.INTERRUPTED:
+            return ending.outcome
+    for index, outcome in outcomes.items():
+        if outcome.state is State.LOST:
+            return Outcome.host_lost(
+                f"{name_hosts({index: names[index]})} was lost: {outcome.report}"
+            )
+    return min(
+        outcomes.values(), key=lambda each: (each.state is not State.FAILED, not each.status)
+    )

@@ -1,0 +1,222 @@
+"""One launch across many hosts, from the first connection to the last fetched file."""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from tpulaunch import network
+from tpulaunch.errors import LaunchError
+from tpulaunch.model.events import StopAsked
+from tpulaunch.model.job import Pod
+from tpulaunch.model.outcome import Outcome, State
+from tpulaunch.options.fields import chosen
+from tpulaunch.options.groups import RunOptions
+from tpulaunch.ranges import name_all
+from tpulaunch.remote.hosts import HostGroup, RemoteHost
+from tpulaunch.remote.snapshot import Snapshot
+from tpulaunch.remote.ssh import SSH_FAILED, Disconnected
+from tpulaunch.supervise.console import Console
+from tpulaunch.supervise.stopping import StopRequests
+
+_TICK = 0.02
+_PROGRESS_EVERY = 0.5
+_PATIENCE_WITH_NO_HOST, _PATIENCE_WHEN_STOPPING = 600.0, 20.0
+_GONE = Outcome.host_lost("the hosts are gone")
+
+
+@dataclass(frozen=True)
+class Request:
+    target: str
+    as_module: bool
+    args: Sequence[str]
+    options: RunOptions
+    snapshot: Snapshot | None  # None for a rehearsal, which runs in place.
+    restarted: bool = False  # After a preemption.
+
+
+class Fanout:
+    def __init__(self, group: HostGroup, console: Console, stop: StopRequests) -> None:
+        self._group, self._console, self._stop = group, console, stop
+        self._steps: deque[tuple[str, int]] = deque()
+        self._give_up_at = math.inf
+        self.has_started = False
+
+    def give_up(self, after: float) -> None:
+        """The hosts are going for good. Those that still answer get that long to checkpoint."""
+        self._give_up_at = time.monotonic() + after
+        if self.has_started:
+            self._signal_all(signal.SIGTERM)
+        else:
+            self._group.cancelled.set()
+
+    @property
+    def notice(self) -> str | None:
+        """The `preemption` or `maintenance` that Google has announced to any host."""
+        notices = (remote.ending.notice for remote in self._group.remotes if remote.ending)
+        return max(filter(None, notices), default=None)
+
+    @property
+    def is_going_down(self) -> bool:
+        return self._give_up_at < math.inf or self.notice == "preemption"
+
+    @property
+    def all_reported(self) -> bool:
+        return all(
+            r.ending and r.ending.outcome.state is not State.LOST for r in self._group.remotes
+        )
+
+    def launch(self, request: Request) -> Outcome:
+        group, options = self._group, request.options
+        wishes = {"setup": chosen(options.setup), "env": dict(options.job.env)}
+        threads = group.in_background(
+            lambda remote: group.set_up(remote, request.snapshot, wishes, self._note_step)
+        )
+        shown_at = time.monotonic()
+        while any(thread.is_alive() for thread in threads):
+            self._stop.poll()
+            if self._stop.signal:
+                return Outcome.interrupted(self._stop.signal)
+            if self.is_going_down:
+                return _GONE
+            if time.monotonic() - shown_at > _PROGRESS_EVERY:
+                shown_at = time.monotonic()
+                self._show_steps()
+            time.sleep(_TICK)
+        if request.snapshot:
+            self._show_steps()
+        group.raise_errors()
+        if self.is_going_down:
+            return _GONE
+
+        spec = self._spec(request)
+        group.each(lambda remote: group.start(remote, spec(remote)))
+        if any(remote.error for remote in group.remotes):
+            group.each(lambda remote: group.signal(remote, signal.SIGTERM))
+            group.raise_errors()
+        return self.watch()
+
+    def _note_step(self, remote: RemoteHost, step: str) -> None:
+        self._steps.append((step, remote.index))
+
+    def _show_steps(self) -> None:
+        """Hosts that reached the same step since the last look share a line."""
+        hosts = defaultdict(list)
+        while self._steps:
+            step, index = self._steps.popleft()
+            hosts[step].append(index)
+        for step in sorted(hosts, key=lambda step: step == "ready"):
+            self._console.mention(f"{name_all('host', hosts[step])}: {step}")
+
+    def _spec(self, request: Request) -> Callable[[RemoteHost], dict[str, Any]]:
+        remotes, token = self._group.remotes, os.urandom(16).hex()
+        names = [remote.address or "127.0.0.1" for remote in remotes]
+        # These ports serve hosts that form no TPU slice. A slice's own are fixed, for firewalls.
+        first = 20_000 + int.from_bytes(os.urandom(2), "big") % 10_000
+        ports = (
+            (first, first + 1) if request.snapshot else (network.free_port(), network.free_port())
+        )
+        common = {
+            "target": request.target,
+            "as_module": request.as_module,
+            "args": list(request.args),
+            "options": chosen(request.options.job),
+            "token": token,
+            "restarted": request.restarted,
+            "tied": request.snapshot is None,
+            "on_cloud": bool(request.options.cloud.tpu),
+        }
+        return lambda remote: {
+            **common,
+            "pod": asdict(Pod(len(names), remote.index, names, *ports)),
+        }
+
+    def watch(self, detach_on_signal: bool = False) -> Outcome:
+        """Show the job's output until it ends. The state is `detached` if it has not."""
+        group, stop, self.has_started = self._group, self._stop, True
+        group.in_background(lambda remote: group.follow(remote, self._console))
+        stopped_the_rest, cut_off = False, set[int]()
+        while not (ending := self._ending()):
+            stop.poll()
+            while not stop.inbox.empty():
+                asked = stop.inbox.get()
+                assert isinstance(asked, StopAsked)
+                number = asked.signal
+                # A closed terminal is a closed laptop, and the job outlives that.
+                if detach_on_signal or number == signal.SIGHUP:
+                    return Outcome(State.DETACHED, 128 + number)
+                self._signal_all(number)
+            if not stopped_the_rest and any(self._needs_stopping(r) for r in group.remotes):
+                stopped_the_rest = True
+                self._signal_all(signal.SIGTERM)
+            if newly := [r for r in group.remotes if r.cut_off_at and r.index not in cut_off]:
+                self._console.say(f"lost the connection to {group.name(newly)}; trying again")
+            cut_off = {remote.index for remote in group.remotes if remote.cut_off_at}
+            time.sleep(_TICK)
+        return ending
+
+    def _signal_all(self, number: int) -> None:
+        self._group.in_background(lambda remote: self._group.signal(remote, number))
+
+    @staticmethod
+    def _needs_stopping(remote: RemoteHost) -> bool:
+        """Hosts that have met stop each other. Otherwise that falls to the client."""
+        ending = remote.ending
+        return bool(ending and not ending.outcome.succeeded and not ending.agreed)
+
+    def _ending(self) -> Outcome | None:
+        remotes, now = self._group.remotes, time.monotonic()
+        open_ended = [remote for remote in remotes if not remote.ending and not remote.error]
+        reachable = not all(remote.cut_off_at for remote in open_ended)
+        if open_ended and self.is_going_down and (not reachable or now > self._give_up_at):
+            return _GONE
+        ended = [remote.ending for remote in remotes if remote.ending]
+        if ended and len(open_ended) <= max(each.hosts_lost for each in ended):
+            return self._group.verdict()  # ssh would take far longer to notice.
+        if reachable:
+            return None
+        decided = any(each.agreed or each.outcome.status for each in ended)
+        waited = now - max((remote.cut_off_at or 0 for remote in open_ended), default=0)
+        if decided and waited > 3:
+            return self._group.verdict()
+        patience = _PATIENCE_WHEN_STOPPING if self._stop.signal else _PATIENCE_WITH_NO_HOST
+        if not open_ended:
+            self._group.raise_errors()
+        if waited > patience or self._stop.insisted:
+            return Outcome(State.DETACHED, SSH_FAILED)
+        return None
+
+    def fetch(self, paths: Sequence[str], into: Path, required: bool = False) -> bool:
+        """Whether all that the hosts have of these paths is here; if `required`, they have some."""
+        complete = found_all = True
+        for path in paths:
+            outside = os.path.isabs(path) or path.startswith("~") or ".." in Path(path).parts
+            local, seen, found = into / (Path(path).name if outside else path), set[Path](), False
+            for remote in self._group.remotes:
+                try:
+                    found |= self._group.download(remote, "fetch", local, seen, path=path)
+                except (LaunchError, Disconnected, OSError) as error:
+                    complete = False
+                    self._console.say(
+                        f"cannot fetch {path} from {HostGroup.name([remote])}: {error}"
+                    )
+            if found:
+                self._console.mention(f"fetched {path} into {local}")
+            elif complete:
+                self._console.say(f"warning: --fetch {path}: no host has it")
+            found_all &= found
+        return complete and (found_all or not required)
+
+    def save_rank_logs(self, into: Path) -> bool:
+        group = self._group
+        group.each(lambda remote: group.download(remote, "rank_logs", into, set()))
+        if failed := [remote for remote in group.remotes if remote.error]:
+            self._console.say(f"cannot fetch the logs of {group.name(failed)}: {failed[0].error}")
+        return not failed

@@ -1,0 +1,88 @@
+"""A host's folder for one fan-out: the output that its client may come back for, and the end."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tpulaunch.files import is_locked
+from tpulaunch.records.folders import job_stores_folder
+from tpulaunch.remote import frames
+
+Position = tuple[int, int]  # A segment, and an offset in it.
+
+_SEGMENT_BYTES, _SEGMENTS_KEPT, _JOBS_KEPT = 64 << 20, 8, 20
+
+
+class JobStore:
+    def __init__(self, environ: Mapping[str, str], name: str) -> None:
+        self.folder = job_stores_folder(environ) / name
+        self._writing = threading.Lock()
+        self._segment = self._size = 0
+
+    def claim(self) -> int | None:
+        """The lock that shows the job alive; None if it has been started before."""
+        self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for old in sorted(self.folder.parent.iterdir())[:-_JOBS_KEPT]:
+            if not is_locked(old / "lock"):
+                shutil.rmtree(old, ignore_errors=True)
+        try:
+            self.folder.mkdir(mode=0o700)
+        except FileExistsError:
+            return None
+        lock = os.open(self.folder / "lock", os.O_WRONLY | os.O_CREAT, 0o600)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return lock
+
+    def is_running(self) -> bool:
+        return is_locked(self.folder / "lock")
+
+    def append(self, stream: str, data: bytes) -> None:
+        frame = frames.encode(stream, data)
+        with self._writing, contextlib.suppress(OSError):
+            if self._size >= _SEGMENT_BYTES:
+                self._segment, self._size = self._segment + 1, 0
+                (self.folder / f"output-{self._segment - _SEGMENTS_KEPT}").unlink(missing_ok=True)
+            with open(self.folder / f"output-{self._segment}", "ab", buffering=0) as file:
+                if file.write(frame) < len(frame):
+                    # The disk is full. Half a frame would spoil the rest.
+                    file.truncate(self._size)
+                else:
+                    self._size += len(frame)
+
+    def read_from(self, position: Position) -> Iterator[tuple[frames.Frame, Position]]:
+        """The whole frames that are there now, each with the position after it."""
+        numbers = sorted(int(path.name[7:]) for path in self.folder.glob("output-*"))
+        for segment in (number for number in numbers if number >= position[0]):
+            with (
+                contextlib.suppress(OSError, EOFError),
+                open(self.folder / f"output-{segment}", "rb") as file,
+            ):
+                file.seek(position[1] if segment == position[0] else 0)
+                while True:
+                    yield frames.read(file), (segment, file.tell())
+
+    def end(self, ending: Mapping[str, Any]) -> None:
+        with contextlib.suppress(OSError):
+            (self.folder / "ending.new").write_text(json.dumps(ending))
+            (self.folder / "ending.new").replace(self.folder / "ending.json")
+
+    def ending(self) -> dict[str, Any] | None:
+        with contextlib.suppress(OSError, ValueError):
+            return dict(json.loads((self.folder / "ending.json").read_text()))
+        return None
+
+    def post_signal(self, number: int) -> None:
+        with contextlib.suppress(FileNotFoundError), open(self.folder / "signals", "ab") as file:
+            file.write(bytes([number]))
+
+    def signals(self) -> bytes:
+        with contextlib.suppress(OSError):
+            return (self.folder / "signals").read_bytes()
+        return b""

@@ -1,0 +1,188 @@
+"""Reach a host's agent: through the system's OpenSSH, or on this machine for a rehearsal."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tpulaunch.errors import LaunchError
+from tpulaunch.files import read_saved_text
+from tpulaunch.remote import bundle, frames
+from tpulaunch.remote.frames import Frame
+
+MAX_HOSTS = 4096
+SSH_FAILED = 255
+# A jump host's sshd starts dropping at 10 connections that have not yet logged in.
+_CONNECTING_AT_ONCE = 8
+_OPTIONS = ("BatchMode=yes", "ConnectTimeout=20", "ServerAliveInterval=10", "ServerAliveCountMax=3")
+_UNKNOWN_KEY = re.compile("Host key verification failed|HOST IDENTIFICATION HAS CHANGED")
+_NO_RETRY = re.compile(
+    "Permission denied|Could not resolve hostname|Bad configuration|needs python3"
+)
+
+
+class Disconnected(Exception):
+    """The session ended. The message holds ssh's own last words."""
+
+
+def read_hosts(text: str) -> list[str]:
+    """A comma list, or a file with a host on each line."""
+    if os.path.isfile(text):
+        text = re.sub("#.*", "", read_saved_text(text))
+    elif "/" in text.replace("ssh://", "") or text.endswith(".txt"):
+        raise LaunchError(f"--hosts {text:.200}: no such file. Give a file, or a list: a,b,c.")
+    hosts = text.replace(",", " ").split()
+    if not 0 < len(hosts) <= MAX_HOSTS:
+        raise LaunchError(f"--hosts names {len(hosts)} hosts. It takes 1 to {MAX_HOSTS}.")
+    if odd := next((h for h in hosts if not re.fullmatch(r"(ssh://)?\w[\w.@:%\[\]-]*", h)), None):
+        raise LaunchError(f"--hosts: {odd!r:.80} is not a host. Write name or user@name.")
+    if len(set(hosts)) < len(hosts):
+        raise LaunchError(f"--hosts names {max(hosts, key=hosts.count)} twice. Name each once.")
+    return [f"ssh://{h}" if re.fullmatch(r"[^:/]+:\d+", h) else h for h in hosts]
+
+
+def check_client(config: str | None) -> None:
+    if not shutil.which("ssh"):
+        raise LaunchError("There is no ssh on PATH. Install OpenSSH's client.")
+    if config and not os.path.isfile(config):
+        raise LaunchError(f"--ssh-config {config}: no such file.")
+
+
+class Session:
+    """One agent, spoken to by one thread at a time."""
+
+    def __init__(self, command: Sequence[str], environ: Mapping[str, str] | None = None) -> None:
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            command,
+            env=environ,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            start_new_session=True,  # Ctrl-C must not cut the line that is to carry it.
+        )
+        assert self._process.stdin and self._process.stdout
+        self._input, self._output = self._process.stdin, self._process.stdout
+        self.address = ""
+
+    def greet(self) -> None:
+        hello = self.read()
+        if hello["kind"] == "send-bundle":
+            self._write(b"%d\n%s" % (len(bundle.archive()), bundle.archive()))
+            hello = self.read()
+        self.address = hello["address"]
+
+    def send(self, kind: str, data: bytes = b"", /, **fields: Any) -> None:
+        self._write(frames.encode(kind, data, **fields))
+
+    def _write(self, data: bytes) -> None:
+        try:
+            self._input.write(data)
+            self._input.flush()
+        except (OSError, ValueError):
+            raise self._disconnected() from None
+
+    def read(self) -> Frame:
+        try:
+            frame = frames.read(self._output)
+        except (EOFError, ValueError):
+            raise self._disconnected() from None
+        if frame["kind"] == "error":
+            raise LaunchError(frame["message"])
+        return frame
+
+    def finish(self, on_frame: Callable[[Frame], None] = lambda _: None) -> Frame:
+        while (frame := self.read())["kind"] != "done":
+            on_frame(frame)
+        return frame
+
+    def ask(self, kind: str, **fields: Any) -> Frame:
+        self.send(kind, **fields)
+        return self.finish()
+
+    def blocks(self) -> Iterator[bytes]:
+        while block := self.read()["data"]:
+            yield block
+
+    def _disconnected(self) -> Disconnected:
+        self.close()
+        lines = os.pread(self._errors.fileno(), 1 << 16, 0).decode(errors="replace").splitlines()
+        return Disconnected(" ".join(map(str.strip, lines[-2:])) or "the connection closed")
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._input.close()
+        try:
+            self._process.wait(0.5)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+
+class Transport:
+    """Opens sessions. Those to one host share a connection, for as long as the first lasts."""
+
+    def __init__(self, config: str | None = None, patience: float = 8.0) -> None:
+        check_client(config)
+        self.config = config and os.path.abspath(config)
+        self._patience = patience
+        # A socket's path is short, and TMPDIR may not be.
+        self._sockets = tempfile.mkdtemp(prefix="tpulaunch-", dir="/tmp")
+        self._connecting = threading.Semaphore(_CONNECTING_AT_ONCE)
+
+    def _start(self, host: str) -> Session:
+        shared = ("ControlMaster=auto", f"ControlPath={self._sockets}/%C", "ControlPersist=no")
+        options = [f"-o{option}" for option in (*_OPTIONS, *shared)]
+        config = ["-F", self.config] if self.config else []
+        remote = shlex.join(["python3", "-c", bundle.STUB, bundle.digest()])
+        return Session(["ssh", "-T", *config, *options, "--", host, remote])
+
+    def open(self, host: str, cancelled: threading.Event, retry: bool = True) -> Session:
+        deadline, pause = time.monotonic() + self._patience, 0.5
+        while True:
+            try:
+                with self._connecting:
+                    if cancelled.is_set():
+                        raise Disconnected("cancelled")
+                    session = self._start(host)
+                    session.greet()
+                return session
+            except Disconnected as error:
+                if _UNKNOWN_KEY.search(str(error)):
+                    raise Disconnected(
+                        "its host key is unknown or has changed. Check it once with `ssh HOST`."
+                    ) from None
+                # A new VM refuses a key for a while, so only a short patience ends on a refusal.
+                final = self._patience < 60 and _NO_RETRY.search(str(error))
+                if not retry or final or time.monotonic() > deadline or cancelled.wait(pause):
+                    raise
+                pause = min(2 * pause, 5.0)
+
+    def close(self) -> None:
+        shutil.rmtree(self._sockets, ignore_errors=True)
+
+
+class Rehearsal(Transport):
+    """Every host is this machine, with a folder of its own for its records."""
+
+    def __init__(self, homes: Path) -> None:
+        self.config, self._homes, self._patience = None, homes, 0.0
+        self._connecting = threading.Semaphore(MAX_HOSTS)
+
+    def _start(self, host: str) -> Session:
+        environ = {**os.environ, "TPULAUNCH_HOME": str(self._homes / host), "SSH_CONNECTION": ""}
+        return Session(bundle.command(sys.executable, "tpulaunch.remote.agent"), environ)
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,228 @@
+"""One host's side of the rendezvous, and of the channel that stays open while the job runs."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import platform
+import shlex
+import socket
+import threading
+import time
+from collections.abc import Mapping
+
+from tpulaunch import __version__, network
+from tpulaunch.errors import LaunchError
+from tpulaunch.model.events import PeerTrouble
+from tpulaunch.model.job import Job, Pod
+from tpulaunch.model.outcome import Failure, FailureKind, Outcome
+from tpulaunch.options.groups import JobOptions
+from tpulaunch.ranges import name_all
+from tpulaunch.redact import redact_args
+from tpulaunch.rendezvous import protocol, server
+from tpulaunch.rendezvous.protocol import Link, Message
+from tpulaunch.rendezvous.server import Credentials, RendezvousServer
+from tpulaunch.supervise.console import Console
+from tpulaunch.supervise.peers import Peers
+from tpulaunch.supervise.stopping import StopRequests
+
+_FIRST_REMINDER, _REMINDER_EVERY = 3.0, 60.0
+
+
+def peers_of(
+    job: Job, options: JobOptions, frameworks: Mapping[str, str], token: str = ""
+) -> Peers:
+    if not job.pod or not options.join_timeout:
+        return Peers()
+    source = b""
+    with contextlib.suppress(OSError), open(job.target.path, "rb") as file:
+        source = file.read()
+    identity = json.dumps([job.pod.size, job.engine, job.target.function]).encode() + source
+    arguments = hashlib.sha256(json.dumps(redact_args(job.args)).encode()).hexdigest()[:6]
+    facts = {
+        **frameworks,
+        "Python": platform.python_version(),
+        "tpulaunch": __version__,
+        "the script's arguments": f"those with digest {arguments}",
+        "--max-restarts": str(options.max_restarts),
+    }
+    credentials = Credentials(hashlib.sha256(identity).hexdigest(), token)
+    command = shlex.join([job.target.argv0, *redact_args(job.args)])
+    return RendezvousClient(job.pod, credentials, facts, options.join_timeout, command)
+
+
+class _Connection:
+    """One connection to the server, and what has been heard on it."""
+
+    def __init__(self, link: Link, stop: StopRequests) -> None:
+        self.link, self._stop = link, stop
+        self.heard: dict[str, Message] = {}
+        self.changed = threading.Event()
+        self.closed = threading.Event()
+        self.active_here = self.active_anywhere = time.monotonic()
+        for task in (self._listen, self._ping):
+            threading.Thread(target=task, daemon=True).start()
+
+    def _listen(self) -> None:
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            for message in self.link.messages():
+                self.heard[str(message["type"])] = message
+                if message["type"] == "pong":
+                    self.active_anywhere = time.monotonic() - float(message["quiet"])
+                elif message["type"] == "trouble":
+                    self._pass_on(str(message["kind"]))
+                self.changed.set()
+        if "go" in self.heard and "verdict" not in self.heard:
+            self._pass_on("lost")
+        self.closed.set()
+        self.changed.set()
+
+    def _pass_on(self, kind: str) -> None:
+        self._stop.inbox.put(PeerTrouble(kind))
+
+    def _ping(self) -> None:
+        while not self.closed.wait(protocol.PING_EVERY):
+            self.link.send("ping", quiet=time.monotonic() - self.active_here)
+
+
+class RendezvousClient(Peers):
+    def __init__(
+        self,
+        pod: Pod,
+        credentials: Credentials,
+        facts: Mapping[str, str],
+        timeout: float,
+        command: str,
+    ) -> None:
+        self._pod, self._credentials, self._facts = pod, credentials, facts
+        self._timeout, self._command = timeout, command
+        self._server: RendezvousServer | None = None
+        self._connection: _Connection | None = None
+        self._obstacle = ""
+
+    def meet(self, stop: StopRequests, console: Console) -> Outcome | None:
+        self._stop = stop
+        began = time.monotonic()
+        remind_at = began + _FIRST_REMINDER
+        while not (self._connection and "go" in self._connection.heard):
+            now = time.monotonic()
+            replaced = self._connection and "replaced" in self._connection.heard
+            if stop.signal or replaced or now > began + self._timeout:
+                return self._give_up(bool(replaced))
+            if now > remind_at:
+                console.say(f"waiting: {self._whom()}. {self._advice()}")
+                remind_at = now + _REMINDER_EVERY
+            if self._connection and not self._connection.closed.is_set():
+                self._connection.changed.wait(0.1)
+                self._connection.changed.clear()
+            else:
+                self._connect(pause=min(1.0, 0.02 + (now - began) / 10))
+            stop.poll()
+        for line in self._connection.heard["go"].get("differences", []):
+            console.say(f"warning: {line}")
+        return None
+
+    def _connect(self, pause: float) -> None:
+        pod = self._pod
+        if self._connection:
+            if refusal := self._connection.heard.get("refused"):
+                self._obstacle = f"{server.host_name(pod, 0)} refuses: {refusal.get('why')!s:.200}"
+            self._connection.link.close()
+            self._connection = None
+            time.sleep(pause)
+        try:
+            address = self._start_server() if pod.index == 0 else pod.leader.strip("[]")
+            link = Link(socket.create_connection((address, pod.rendezvous_port), timeout=2))
+        except OSError as error:
+            self._obstacle = f"{server.host_name(pod, 0)} is missing"
+            if pod.index == 0:
+                self._obstacle = (
+                    f"cannot listen on port {pod.rendezvous_port}: {error.strerror or error}"
+                )
+            time.sleep(pause)
+            return
+        link.send("hello", index=pod.index, facts=self._facts, **vars(self._credentials))
+        self._connection = _Connection(link, self._stop)
+
+    def _start_server(self) -> str:
+        if not (address := network.own_address(self._pod)):
+            raise OSError(f"the name {self._pod.leader} does not resolve")
+        self._server = self._server or RendezvousServer(self._pod, self._credentials, address)
+        return address
+
+    def _whom(self) -> str:
+        pong = self._connection.heard.get("pong", {}) if self._connection else {}
+        if not (missing := [n for n in pong.get("missing", []) if n in range(self._pod.size)]):
+            return self._obstacle or "the hosts are meeting"
+        names = ", ".join(self._pod.names[n] for n in missing[:4] if self._pod.names[n])
+        text = name_all("host", missing) + (
+            f" ({names}{', ...' * (len(missing) > 4)})" if names else ""
+        )
+        text += " are missing" if len(missing) > 1 else " is missing"
+        if different := [n for n in pong.get("different", []) if n in missing]:
+            text += f"; {name_all('host', different)} came with a different script"
+        return text
+
+    def _advice(self) -> str:
+        if self._credentials.token:
+            return f"If port {self._pod.rendezvous_port} is blocked, pass --join-timeout 0."
+        return (
+            f"Start them all with `tpulaunch run --all-hosts {self._command}`, "
+            "or use this host alone with --this-host-only."
+        )
+
+    def _give_up(self, replaced: bool) -> Outcome:
+        what = f"ended after {self._timeout:g} s (--join-timeout): {self._whom()}. {self._advice()}"
+        if replaced:
+            what = "has given this host's place to a newer launch"
+        self._leave()
+        if self._stop.signal:
+            return Outcome.interrupted(self._stop.signal)
+        return Outcome.of(
+            [Failure("the meeting", None, "", 0, LaunchError.status, what, FailureKind.RENDEZVOUS)]
+        )
+
+    def announce(self, trouble: str) -> None:
+        if self._connection:
+            self._connection.link.send("trouble", kind=trouble)
+
+    def last_active(self, here: float) -> float:
+        assert self._connection
+        self._connection.active_here = here
+        # News of another host's output takes up to two pings to arrive.
+        return max(
+            here, min(time.monotonic(), self._connection.active_anywhere + 2 * protocol.PING_EVERY)
+        )
+
+    def conclude(self, outcome: Outcome) -> Outcome:
+        line, stop = self._connection, self._stop
+        assert line
+        line.link.send("done", outcome=protocol.encode_outcome(outcome))
+        while "verdict" not in line.heard and not line.closed.is_set():
+            line.changed.wait(0.1)
+            line.changed.clear()
+            stop.poll()
+            if stop.insisted:
+                break
+            if stop.signal:
+                self.announce("interrupted")
+        verdict = None
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            verdict = protocol.decode_outcome(line.heard["verdict"]["outcome"])
+        self._leave()
+        if stop.signal and (not verdict or verdict.succeeded):
+            return Outcome.interrupted(stop.signal)
+        if verdict:
+            return outcome if verdict.succeeded else verdict
+        own_fault = outcome.failures and not outcome.failures[0].is_echo
+        return outcome if own_fault else server.lost(self._pod, 0)
+
+    def _leave(self) -> None:
+        if self._connection:
+            self._connection.link.close()
+            self._connection.closed.wait()
+        if self._server:
+            self._server.close()
+        self._connection = self._server = None
+        self._stop.discard_events()

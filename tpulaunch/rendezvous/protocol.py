@@ -1,0 +1,76 @@
+"""The hosts' channel: lines of JSON. It carries plain data, and never a command or a pickle."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from tpulaunch.model.outcome import Outcome, State
+
+Message = dict[str, Any]
+
+LONGEST_LINE = 1 << 20
+PING_EVERY = 1.0
+_MOST_FAILURES, _LONGEST_TEXT = 64, 40_000
+
+
+def silence_limit() -> float:
+    """How long a host may say nothing before it counts as lost."""
+    with contextlib.suppress(KeyError, ValueError):
+        return max(2 * PING_EVERY, float(os.environ["TPULAUNCH_HOST_TIMEOUT"]))
+    return 30.0
+
+
+class Link:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.settimeout(silence_limit())
+        self._connection = connection
+        self._sending = threading.Lock()
+
+    def send(self, type_: str, **fields: Any) -> None:
+        """A broken link is noticed by whoever reads it."""
+        with self._sending, contextlib.suppress(OSError):
+            self._connection.sendall(json.dumps({"type": type_, **fields}).encode() + b"\n")
+
+    def messages(self) -> Iterator[Message]:
+        """Ends when the link closes, falls silent, or says something that is no message."""
+        with (
+            contextlib.suppress(OSError, ValueError, RecursionError),
+            self._connection.makefile("rb") as lines,
+        ):
+            while isinstance(message := json.loads(lines.readline(LONGEST_LINE)), dict):
+                yield message
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+        self._connection.close()
+
+
+def encode_outcome(outcome: Outcome) -> Message:
+    """Only the first failure goes whole. The rest are there to be folded."""
+    failures = [
+        {
+            **vars(failure),
+            **failure.to_dict(),
+            "traceback": failure.traceback[-_LONGEST_TEXT if not position else -4000 :],
+            "last_words": failure.last_words[-_LONGEST_TEXT if not position else -1000 :],
+        }
+        for position, failure in enumerate(outcome.failures[:_MOST_FAILURES])
+    ]
+    return {**outcome.to_dict(), "failures": failures}
+
+
+def decode_outcome(data: Any) -> Outcome:
+    """Raises KeyError, TypeError or ValueError for anything that is not one."""
+    outcome = Outcome.from_dict({**data, "findings": []})  # Each host applies its own rules.
+    if outcome.state not in (
+        (State.FAILED,) if outcome.failures else (State.SUCCEEDED, State.INTERRUPTED)
+    ):
+        raise ValueError("a failure must have a cause")
+    return outcome

@@ -1,0 +1,38 @@
+"""Apply the failure rules to the end of a failed rank's output."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from tpulaunch.diagnose.explain import explain
+from tpulaunch.model.finding import Finding
+from tpulaunch.model.outcome import Failure
+
+# `tpulaunch explain` reads it all. Here the job has failed, and the user is waiting.
+_TAIL = 256 << 10
+# The report has said these already, and better.
+_ALREADY_REPORTED = ("unrecognised-error", "native-crash", "broken-process-pool", "child-failed")
+
+
+def examine(failure: Failure, command: str) -> list[Finding]:
+    findings = _errors(f"{failure.traceback}\n{failure.who} {failure.what}\n", command)
+    # An exception speaks for itself, and the log may hold errors that the script got over. But a
+    # silent death, or an assertion on the device, leaves its reason only there.
+    if not failure.errors or any(each.id == "cuda-device-assert" for each in findings):
+        findings = _errors(_tail(failure), command) or findings
+    return findings[:1]
+
+
+def _errors(text: str, command: str) -> list[Finding]:
+    found = explain([text], command)
+    return [each for each in found if each.severity == "error" and each.id not in _ALREADY_REPORTED]
+
+
+def _tail(failure: Failure) -> str:
+    # Another host's report must never make this one read a file.
+    path = failure.log if failure.is_local else None
+    with contextlib.suppress(OSError), open(path or "", "rb") as log:
+        log.seek(max(0, os.fstat(log.fileno()).st_size - _TAIL))
+        return log.read().decode(errors="replace")
+    return failure.last_words

@@ -1,0 +1,106 @@
+"""Start the worker's processes, listen to them, and let go of them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+
+from tpulaunch import boot
+from tpulaunch.errors import LaunchError
+from tpulaunch.model import events
+from tpulaunch.model.job import Job
+from tpulaunch.worker.channel import Channel, memory_file
+from tpulaunch.worker.processes import KILL_PATIENCE
+
+Inbox = queue.SimpleQueue[events.Event]
+
+
+class ProcessTree:
+    """Its events arrive in `inbox`. Its fork server can serve one attempt after another."""
+
+    def __init__(self, environ: Mapping[str, str], inbox: Inbox, interactive: bool) -> None:
+        self._environ, self._inbox, self._interactive = environ, inbox, interactive
+        self._reaper: subprocess.Popen[bytes] | None = None
+        self._reusable = self._in_attempt = False
+        self._idle = threading.Event()
+
+    def begin_attempt(self, job: Job, number: int) -> list[int]:
+        """Returns the streams of whatever is no rank yet."""
+        if not self._reusable or self.exit_code() is not None:
+            self.close()
+        pipes = [os.pipe() for _ in range(1 if job.merge_streams else 2)]
+        files = [memory_file(job.encode()), pipes[0][1], pipes[-1][1]]
+        try:
+            self._in_attempt = True
+            if not self._reaper:
+                self._start(job, number, *files)
+            self._channel.send(events.BeginAttempt(number, fds=files))
+        finally:
+            for fd in set(files):
+                os.close(fd)
+        return [reader for reader, _ in pipes]
+
+    def _start(self, job: Job, number: int, job_file: int, stdout: int, stderr: int) -> None:
+        self._channel, self._their_end = Channel.pair()
+        their_pipe, self._pipe = os.pipe()
+        passed = (job_file, self._their_end.fileno(), their_pipe)
+        try:
+            self._reaper = subprocess.Popen(
+                [sys.executable, boot.__file__, "tpulaunch.worker.main", *map(str, passed)],
+                env={**self._environ, "TPULAUNCH_ATTEMPT": str(number)},
+                stdin=None if self._interactive else subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                pass_fds=[*passed, *filter(None, [job.payload])],
+                start_new_session=True,  # A terminal's Ctrl-C must reach the ranks only once.
+            )
+        except OSError as error:
+            raise LaunchError(f"Cannot start {sys.executable}: {error.strerror}.") from None
+        finally:
+            os.close(their_pipe)
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+
+    def _listen(self) -> None:
+        while not isinstance(event := self._channel.receive(), events.Closed):
+            if isinstance(event, events.ServerIdle | events.ServerExited):
+                self._reusable = isinstance(event, events.ServerIdle) and event.reusable
+                self._idle.set()
+            if self._in_attempt:
+                self._inbox.put(event)
+
+    def exit_code(self) -> int | None:
+        return self._reaper.poll() if self._reaper else None
+
+    def end_attempt(self, may_restart: bool) -> None:
+        """Returns once all of its processes have gone."""
+        self._idle.clear()
+        keeps_server = may_restart and self._reusable and self.exit_code() is None
+        if keeps_server:
+            self._channel.send(events.EndAttempt())
+        if not (keeps_server and self._idle.wait(KILL_PATIENCE) and self._reusable):
+            self.close()
+        self._in_attempt = False
+
+    def close(self) -> None:
+        if not (reaper := self._reaper):
+            return
+        if reaper.returncode is not None:  # Someone killed it, so do its work.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(reaper.pid, signal.SIGKILL)
+        # A byte as well as the close: a fork of a notebook kernel may hold this end open.
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._pipe, b".")
+        os.close(self._pipe)
+        reaper.wait()
+        self._their_end.send(events.Closed())
+        self._listener.join()
+        self._their_end.close()
+        self._channel.close()
+        self._reaper, self._reusable = None, False

@@ -1,0 +1,1 @@
+"""How each engine starts its ranks. A module's `drive(job)` runs in the job's first process."""

@@ -1,1 +1,0 @@
-"""One module for each engine that starts ranks. Each has `drive(job)`, run in the driver."""

@@ -1,0 +1,91 @@
+"""Holds the preloaded libraries for every attempt, and never runs a line of the user's code."""
+
+import contextlib
+import os
+import signal
+import sys
+
+from tpulaunch.model import events
+from tpulaunch.model.job import Job
+from tpulaunch.worker import patches, processes, script, streams
+from tpulaunch.worker.channel import Channel, read_all
+from tpulaunch.worker.context import Context
+
+
+def serve(context: Context) -> events.Fork | None:
+    """Returns only in a forked process: None in a driver, and its request in any other."""
+    processes.adopt_orphans()
+    children = processes.Children()
+    # A helper that an import has started would be killed with the first attempt.
+    reusable = sys.platform == "linux" and not processes.descendants(os.getpid())
+    while True:
+        context.channel.send(events.ServerIdle(reusable))
+        begin = context.channel.receive()
+        assert isinstance(begin, events.BeginAttempt)
+        _adopt_job(context, begin)
+        with contextlib.suppress(_AttemptOver):
+            return _serve_attempt(context, children)
+
+
+def _adopt_job(context: Context, begin: events.BeginAttempt) -> None:
+    job_file, *outputs = begin.fds
+    context.job = Job.decode(read_all(job_file))
+    os.close(job_file)
+    os.environ["TPULAUNCH_ATTEMPT"] = str(begin.number)
+    streams.redirect_process(outputs)
+    script.set_arguments(context.job)
+    patches.install(context.job)
+
+
+class _AttemptOver(Exception):
+    pass
+
+
+def _serve_attempt(context: Context, children: processes.Children) -> events.Fork | None:
+    channel, (requests, context.fork_requests) = context.channel, Channel.pair()
+    status_pipes: dict[int, int] = {}
+
+    def fork(status_pipe: int | None) -> bool:
+        pid = processes.fork_tied()
+        if status_pipe is not None:
+            status_pipes[pid] = status_pipe
+        if pid == 0:
+            children.forget()
+            for fd in status_pipes.values():
+                os.close(fd)
+            _restore_signals()
+            channel.send(events.Forked(is_driver=status_pipe is None))
+        return pid == 0
+
+    if fork(None):
+        return None
+    while True:
+        for pid, code in processes.reap():
+            channel.send(events.Exited(pid, code))
+            if (pipe := status_pipes.pop(pid, None)) is not None:
+                with contextlib.suppress(BrokenPipeError):
+                    os.write(pipe, str(code).encode())
+                os.close(pipe)
+        ready = children.wait(channel.fileno(), requests.fileno())
+        if channel.fileno() in ready and isinstance(channel.receive(), events.EndAttempt):
+            break
+        if requests.fileno() in ready and isinstance(request := requests.receive(), events.Fork):
+            task_file, status_pipe = request.fds
+            if fork(status_pipe):
+                return request
+            os.close(task_file)
+
+    processes.kill_descendants()
+    for fd in status_pipes.values():
+        os.close(fd)
+    requests.close()
+    context.fork_requests.close()
+    streams.discard_output()
+    raise _AttemptOver
+
+
+def _restore_signals() -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # A script that checkpoints on SIGTERM should do so when its terminal closes, too.
+    signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))

@@ -1,0 +1,141 @@
+"""Run a cell or a function that a notebook has sent, and send back what it asked for."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import linecache
+import mmap
+import pickle
+import random
+import sys
+import threading
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+
+from tpulaunch.model import events
+from tpulaunch.worker.channel import memory_file
+from tpulaunch.worker.context import current
+from tpulaunch.worker.hooks import after_import
+from tpulaunch.worker.portable import ResultPickler
+from tpulaunch.worker.preload import started_runtime
+
+
+@dataclass
+class Payload:
+    """What to run: a cell with the variables that it needs, or a call."""
+
+    variables: dict[str, Any] = field(default_factory=dict)
+    cell: tuple[str, str] | None = None  # Its name and its source.
+    wanted: tuple[str, ...] = ()  # The names of --out.
+    call: Callable[[], Any] | None = None
+
+
+@dataclass
+class Manifest:
+    """Follows the payload, because it lists what pickling the payload came across."""
+
+    definitions: list[Any]  # The classes and functions that went by value.
+    named: dict[str, Any]  # Those of them that the caller's `__main__` has.
+    sources: dict[str, list[str]]
+    submodules: list[str]
+    random_states: dict[str, Any]
+    seed: int  # For a generator that the caller has not imported.
+
+
+@dataclass
+class Reply:
+    value: Any = None
+    problems: dict[str, str] = field(default_factory=dict)  # What could not be sent, and why.
+
+
+_opening = threading.Lock()
+
+
+def main_namespace() -> dict[str, Any]:
+    """Where the sent functions keep their globals: with the cell's, as they did in the kernel."""
+    return vars(sys.modules["__main__"])
+
+
+def run(fd: int, module: types.ModuleType, rank: int) -> None:
+    payload, manifest = _open(fd)
+    namespace = vars(module)
+    namespace.update({**manifest.named, **payload.variables})
+    if payload.cell:
+        name, source = payload.cell
+        exec(compile(source, name, "exec", dont_inherit=True), namespace)
+    result = payload.call() if payload.call else None
+
+    if payload.wanted or payload.call:
+        _finish_pending_work()
+    if payload.call:
+        _reply({"the result": result}, manifest, rank)
+    elif payload.wanted and rank == 0:
+        _reply(
+            {name: namespace[name] for name in payload.wanted if name in namespace}, manifest, rank
+        )
+
+
+def _open(fd: int) -> tuple[Payload, Manifest]:
+    with _opening, mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as file:
+        unpickler = pickle.Unpickler(file)
+        payload, manifest = unpickler.load(), unpickler.load()
+        # Else a second rank in this process would share, and rebind, the first one's classes.
+        cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()
+        for name in manifest.submodules:
+            with contextlib.suppress(ImportError):
+                __import__(name)
+        for name, lines in manifest.sources.items():
+            linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
+        if not hasattr(builtins, "display"):
+            vars(builtins)["display"] = print  # IPython gives every cell one.
+            _take_random_state(manifest)
+    return payload, manifest
+
+
+def _take_random_state(manifest: Manifest) -> None:
+    """Once for each process, so that replicas are built equal, as they are after a fork."""
+    states = manifest.random_states
+    random.setstate(states["random"])
+
+    def set_numpy(module: Any) -> None:
+        module.set_state(states["numpy"]) if "numpy" in states else module.seed(manifest.seed)
+
+    def set_torch(torch: Any) -> None:
+        if "torch" in states:
+            torch.default_generator.set_state(states["torch"])
+        else:
+            torch.default_generator.manual_seed(manifest.seed)
+
+    after_import("numpy.random", set_numpy)
+    after_import("torch", set_torch)
+
+
+def _finish_pending_work() -> None:
+    """On every rank: a lazy graph with a collective would hang the one that reads a tensor."""
+    if (xm := sys.modules.get("torch_xla.core.xla_model")) and started_runtime():
+        getattr(sys.modules["torch_xla"], "sync", xm.mark_step)()
+
+
+def _reply(values: dict[str, Any], manifest: Manifest, rank: int) -> None:
+    fd = memory_file()
+
+    def write(reply: Reply) -> str | None:
+        with open(fd, "r+b", closefd=False) as file:
+            file.seek(0)
+            file.truncate()
+            try:
+                ResultPickler(file, manifest.definitions).dump(reply)
+            except Exception as error:
+                return f"{type(error).__name__}: {error}"[:300]
+        return None
+
+    if write(Reply(values)):  # One bad value must not cost the others.
+        tried = {name: write(Reply(value)) for name, value in values.items()}
+        problems = {name: problem for name, problem in tried.items() if problem}
+        write(Reply({name: values[name] for name in values if name not in problems}, problems))
+    current().channel.hand_over(events.Returned(rank, fds=[fd]))

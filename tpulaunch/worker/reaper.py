@@ -1,0 +1,47 @@
+"""The root of the job's process tree, which sees to it that nothing outlives the supervisor.
+
+Only the supervisor can write to `parent_pipe`. However it ends, even by SIGKILL, the pipe closes.
+"""
+
+import os
+import signal
+
+from tpulaunch.model import events
+from tpulaunch.worker import processes, streams
+from tpulaunch.worker.channel import Channel
+
+# How the fork server asks to be replaced by one that has imported nothing.
+START_AFRESH = 75
+
+
+def serve(channel: Channel, parent_pipe: int, preload: bool) -> bool:
+    """Fork the fork server, and return in it alone: whether it may preload."""
+    processes.adopt_orphans()
+    # Under systemd or Kubernetes every process is signalled; the ranks still get their grace.
+    for number in processes.STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    children = processes.Children()
+
+    def watch(server: int | None) -> int:
+        """Report orphans as they end, until the fork server does."""
+        while True:
+            for pid, code in processes.reap():
+                if pid == server:
+                    return code
+                channel.send(events.Exited(pid, code))
+            if children.wait(parent_pipe):
+                processes.kill_descendants()
+                os.killpg(
+                    0, signal.SIGKILL
+                )  # This process too. Without /proc it is the only sweep.
+
+    while server := processes.fork_tied():
+        streams.discard_output()  # Else the first attempt's streams would never end.
+        code = watch(server)
+        if not (preload and code == START_AFRESH):
+            channel.send(events.ServerExited(code))
+            watch(None)
+        preload = False
+    children.forget()
+    os.close(parent_pipe)
+    return preload

@@ -21,9 +21,8 @@ PYTEST = python -m pytest $(PYTEST_ARGS)
 demo: $(DEMO)/ready
 	$(DEMO)/bin/tpulaunch run --simulate v5e-8 examples/train_jax.py
 
-test: lint $(BARE) core
-	$(MAKE) --jobs 2 --keep-going with-libtpu test-launch test-many-hosts $(IMAGES:%=test-%) \
-		test-fast test-installs
+test: test-fast lint $(BARE)
+	$(MAKE) --jobs 2 --keep-going with-libtpu test-launch test-many-hosts $(IMAGES:%=test-%) test-installs
 
 # One after the other, because both start libtpu on this machine's /tmp, where it takes a lock.
 with-libtpu:

@@ -26,7 +26,6 @@ def main():
     )
     arguments = TrainingArguments(
         output_dir="trainer-output",
-        optim="adamw_torch",  # The fused default refuses XLA tensors.
         learning_rate=1e-2,
         max_steps=12,
         logging_steps=4,

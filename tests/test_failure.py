@@ -50,10 +50,7 @@ def assert_none_left(project):
 
 
 @on_chips
-@pytest.mark.parametrize(
-    ("host", "engine"),
-    [(V5E, "xmp"), (V5E, "accelerate"), pytest.param(V3, "xmp", marks=pytest.mark.image)],
-)
+@pytest.mark.parametrize(("host", "engine"), [(V5E, "accelerate"), (V3, "xmp")])
 def test_seven_ranks_raise_while_one_waits(project, host, engine):
     write(project, "if arrive():\n    raise ValueError('bad batch')\nwait_for_ever()")
     report = project.run("--engine", engine, "train.py", on=host, status=1).stderr

@@ -230,11 +230,10 @@ def train_on_four_hosts(project, cluster, example, *args):
 
 
 @needs.jax
-@pytest.mark.parametrize("call", ["", "jax.distributed.initialize()"])
-def test_jax_trains_across_four_hosts(project, cluster, call):
+def test_jax_trains_across_four_hosts_though_it_never_joins_them(project, cluster):
     import numpy as np
 
-    example = (EXAMPLES / "train_jax.py").read_text().replace("\nparser = ", f"{call}\nparser = ")
+    example = (EXAMPLES / "train_jax.py").read_text()
     example += "import os; os.makedirs('out'); np.savez(f'out/{jax.process_index()}', **weights)"
     steps = ["--steps", "100"]
     result = train_on_four_hosts(

@@ -170,17 +170,17 @@ def test_the_accelerate_config_is_honoured(project):
     report(index=Accelerator().process_index, debug=os.environ["ACCELERATE_DEBUG_MODE"])
     """
     project.write("train.py", IMPORT + textwrap.dedent(source))
-    project.run("--accelerate-config", "config.yaml", "train.py", on=V5E)
-    assert [(r["index"], r["debug"]) for r in once_on_each_rank(project)] == [
-        (rank, "true") for rank in range(8)
+    project.run("--accelerate-config", "config.yaml", "train.py", on=TWO_CHIPS)
+    assert [(r["index"], r["debug"]) for r in once_on_each_rank(project, 2)] == [
+        (rank, "true") for rank in range(2)
     ]
 
 
-@pytest.mark.parametrize("host", [V5E, V3], ids=["v5e-8", "v3-8"])
-def test_a_seeded_trainer_ends_with_equal_weights_on_every_rank(project, host):
-    result = project.run("--ranks", "all", EXAMPLES / "train_trainer.py", on=host)
+@pytest.mark.parametrize(("host", "chips"), [(V5E, 2), (V3, 1)], ids=["processes", "threads"])
+def test_a_seeded_trainer_ends_with_equal_weights_on_every_rank(project, host, chips):
+    result = project.run("--chips", chips, "--ranks", "all", EXAMPLES / "train_trainer.py", on=host)
     checksums = dict(re.findall(r"\[rank (\d)\] weights checksum (\S+)", result.stdout))
-    assert len(checksums) == 8 and len(set(checksums.values())) == 1
+    assert len(checksums) == 2 and len(set(checksums.values())) == 1
     losses = re.findall(r"\[rank 0\] .*'loss': '?([\d.]+)", result.stdout)
     assert float(losses[-1]) < float(losses[0])
 

@@ -13,8 +13,8 @@ from tpulaunch.model.versions import release
 
 MISSING_TARGETS = """
 import importlib, importlib.metadata, importlib.util, json, operator
-from tpulaunch import patches
-from tpulaunch.host.packages import release
+from tpulaunch.model import patches
+from tpulaunch.model.versions import release
 
 missing, versions = [], {}
 for patch in patches.PATCHES:

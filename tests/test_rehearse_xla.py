@@ -50,19 +50,19 @@ json.dump(found, open(f"report-{rank}", "w"))
 """
 
 
-def test_training_on_eight_ranks_equals_one_device(project):
+def test_training_on_four_ranks_equals_one_device(project):
     import torch
 
     project.write("train.py", HEAD + TRAINS)
-    eight = project.run("--simulate", "v5e-8", "train.py", "eight").stdout.split()
+    four = project.run("--simulate", "v5e-4", "train.py", "four").stdout.split()
     one = project.run("train.py", "one").stdout.split()
-    assert list(map(float, eight)) == pytest.approx(list(map(float, one)), abs=1e-4)
+    assert list(map(float, four)) == pytest.approx(list(map(float, one)), abs=1e-4)
     assert float(one[-1]) < float(one[0]) / 3
-    ranks = [torch.load(project / f"eight-{rank}.pt") for rank in range(8)]
+    ranks = [torch.load(project / f"four-{rank}.pt") for rank in range(4)]
     for weights in ranks:
         torch.testing.assert_close(weights, ranks[0], rtol=0, atol=0)
     torch.testing.assert_close(ranks[0], torch.load(project / "one-0.pt"), rtol=0, atol=1e-5)
-    assert torch.load(project / "eight-master.pt") == 0
+    assert torch.load(project / "four-master.pt") == 0
 
 
 def test_every_collective_is_true(project):

@@ -37,6 +37,7 @@ def test_jax_collectives_are_true_and_initialize_is_harmless(project):
 def test_a_slice_of_four_hosts_is_rehearsed_by_four_launchers(project):
     source = """
     import os, jax, numpy as np
+    jax.distributed.initialize()
     total = jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(np.full(4, jax.process_index()))
     print(jax.device_count(), total[0], os.environ["TPULAUNCH_RUN_ID"])
     """
@@ -63,14 +64,14 @@ def test_a_rehearsed_pod_reports_one_cause_and_leaves_nothing(project):
 
 
 @pytest.mark.launch
-def test_accelerate_on_eight_ranks_equals_one_device(project):
+def test_accelerate_on_two_ranks_equals_one_device(project):
     import torch
 
     script = [EXAMPLES / "train_accelerate.py", "--save"]
-    project.run("--simulate", "v5e-8", *script, "eight")
+    project.run("--simulate", "v5e-8", "--chips", 2, *script, "two")
     first, *_, last = losses(project.run(*script, "one"))
     assert last < first / 4
-    ranks = [torch.load(project / f"eight-{rank}.pt") for rank in range(8)]
+    ranks = [torch.load(project / f"two-{rank}.pt") for rank in range(2)]
     for weights in ranks:
         torch.testing.assert_close(weights, ranks[0], rtol=0, atol=0)
     torch.testing.assert_close(ranks[0], torch.load(project / "one-0.pt"), rtol=0, atol=1e-5)

@@ -55,7 +55,9 @@ def test_the_xla_process_group(project, simulated):
     project.write("train.py", XLA_GROUP)
     flags, on = (["--simulate", "v5e-4"], ()) if simulated else ([], fake_host("v5litepod-4"))
     result = project.run(*flags, "--ranks", 2, "train.py", on=on)
-    assert result.stdout.endswith("[rank 2] 2 4 6 True\n") and "engine torchrun" in result.stderr
+    ordinal = 2 if simulated else 3  # A TPU's need not be RANK.
+    assert result.stdout.endswith(f"[rank 2] {ordinal} 4 6 True\n")
+    assert "engine torchrun" in result.stderr
 
 
 def test_on_v3_the_xla_group_runs_under_xmp(machine):

@@ -74,6 +74,7 @@ def make_plan(
         site = CacheSite(cache_root, placement.chip_ids if on_tpu else (), choice.process_per_chip)
         caches = framework.keep_cache(env, host, script, site)
     per_process = itertools.zip_longest(placement.process_env, caches, fillvalue=dict[str, str]())
+    shares_imports = placement.processes > 1 or (on_tpu and choice.replicates)  # With the driver.
     job = Job(
         engine=engine.name,
         driver=engine.driver,
@@ -92,7 +93,7 @@ def make_plan(
         threads=placement.threads,
         process_env=[chips | cache for chips, cache in per_process],
         imports=_imports(script, choice, placement),
-        preload=placement.processes > 1 and framework.survives_fork and not options.no_preload,
+        preload=shares_imports and framework.survives_fork and not options.no_preload,
         hidden_modules=framework.hidden_modules(env),
         accelerate_config=options.accelerate_config,
         versions=dict(host.frameworks),

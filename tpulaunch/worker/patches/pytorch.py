@@ -69,14 +69,35 @@ def _checkpoint(call: functools.partial[Any], preserve_rng_state: bool) -> Any:
     places = [place for place, leaf in enumerate(leaves) if _on_xla(leaf)]
     tensors, output_shapes = [leaves[place] for place in places], []
 
+    function = _replaying_dropout(call.func) if preserve_rng_state else call.func
+
     def run(anchor: Any, *given: Any) -> tuple[Any, ...]:
         replaced = dict(zip(places, given, strict=True))
         inputs = [replaced.get(place, leaf) for place, leaf in enumerate(leaves)]
         args, kwargs = tree_unflatten(inputs, input_shape)
-        outputs, shape = tree_flatten(call.func(*args, **kwargs))
+        outputs, shape = tree_flatten(function(*args, **kwargs))
         output_shapes.append(shape)
         return (anchor.clone(), *outputs)
 
     anchor = torch.zeros((), device=tensors[0].device, requires_grad=True)
     _, *outputs = checkpoint(run, anchor, *tensors, preserve_rng_state=preserve_rng_state)
     return tree_unflatten(outputs, output_shapes[0])
+
+
+def _replaying_dropout(function: Stock) -> Stock:
+    """torch_xla 2.1 restores only the CPU's generator, so the second run would draw other masks."""
+    from torch_xla.core import xla_model as xm
+
+    if hasattr(xm, "fork_rng"):
+        return function
+    seeds = []
+
+    def replay(*args: Any, **kwargs: Any) -> Any:
+        seeds.append(xm.get_rng_state())
+        xm.set_rng_state(seeds[0])
+        result = function(*args, **kwargs)
+        if len(seeds) > 1:
+            xm.set_rng_state(seeds[-1])
+        return result
+
+    return replay

@@ -53,6 +53,18 @@ def use_no_hub_kernels(modeling: Any) -> None:
     modeling.PreTrainedModel.set_use_kernels = lambda *_, **__: None
 
 
+def keep_weights_when_saving(module: Any) -> None:
+    """It moves the model to CPU to save it, which gives the model new tensors."""
+
+    @around(module.Trainer, "_save_tpu")
+    def save(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        layers = trainer.model.modules()
+        kept = [(own, dict(own)) for layer in layers for own in (layer._parameters, layer._buffers)]
+        stock(trainer, *args, **kwargs)
+        for own, tensors in kept:
+            own.update(tensors)
+
+
 def correct_loss_scale(module: Any) -> None:
     """Trainer gives a model the number of labels on all ranks, and multiplies the loss by the ranks.
 

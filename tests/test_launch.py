@@ -209,6 +209,32 @@ def test_accelerate_never_empties_the_other_threads_environment(project):
     ] * 2
 
 
+def test_two_threads_take_turns_where_a_library_would_race(project):
+    shared = """
+    import threading, time
+    inside, overlaps = threading.Lock(), []
+    def linger(*_):
+        overlaps.append(inside.locked())
+        with inside:
+            time.sleep(0.5)
+    """
+    source = """
+    import importlib, importlib.machinery, shared, torch_xla.core.xla_model as xm
+    from transformers import HfArgumentParser
+    HfArgumentParser._add_dataclass_arguments = shared.linger
+    importlib.machinery.PathFinder.invalidate_caches = shared.linger
+    for racy in (lambda: HfArgumentParser([int]), importlib.invalidate_caches):
+        xm.rendezvous("both here")
+        racy()
+    xm.rendezvous("both done")
+    report(overlaps=shared.overlaps)
+    """
+    project.write("shared.py", shared)
+    project.write("train.py", IMPORT + textwrap.dedent(source))
+    project.run("--chips", 1, "train.py", on=V3)
+    assert once_on_each_rank(project, 2)[0]["overlaps"] == [False] * 4
+
+
 def test_two_threads_can_set_and_pop_one_variable(project):
     source = """
     import os, sys, torch_xla.core.xla_model as xm

@@ -21,7 +21,7 @@ TESTED = {
     "torch_xla": ("2.1", "2.8", "2.9"),
     "transformers": ("4.36", "5.15", "5.27"),
 }
-_STANDARD_MODULES = ("os", "signal", "threading")
+_STANDARD_MODULES = ("importlib", "os", "signal", "threading")
 
 
 @dataclass(frozen=True)
@@ -142,6 +142,11 @@ PATCHES = (
     Patch("thread-defaults", "keeps accelerate from emptying the other thread's variables",
           "accelerate.utils", "clear_environment",
           "threaded.clear_environment_for_one_thread", _threads),
+    Patch("thread-imports", "lets one thread at a time clear the import caches",
+          "importlib", "invalidate_caches", "threaded.invalidate_caches_in_turn", _threads),
+    Patch("thread-parsing", "lets one thread at a time build an HfArgumentParser",
+          "transformers.hf_argparser", "HfArgumentParser.__init__",
+          "threaded.build_parsers_in_turn", _threads),
     Patch("thread-loading", "lets one thread at a time run from_pretrained",
           "transformers.modeling_utils", "PreTrainedModel.from_pretrained.__func__",
           "threaded.load_models_in_turn", _threads),

@@ -80,9 +80,9 @@ class ProcessTree:
 
     def end_attempt(self, may_restart: bool) -> None:
         """Returns once all of its processes have gone."""
-        self._idle.clear()
         keeps_server = may_restart and self._reusable and self.exit_code() is None
         if keeps_server:
+            self._idle.clear()
             self._channel.send(events.EndAttempt())
         if not (keeps_server and self._idle.wait(KILL_PATIENCE) and self._reusable):
             self.close()

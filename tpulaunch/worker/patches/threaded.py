@@ -14,14 +14,28 @@ def serialise_variables(_: Any) -> None:
     environ.serialise()
 
 
+def _one_at_a_time(owner: Any, name: str) -> None:
+    lock = threading.RLock()
+
+    @around(owner, name)
+    def call(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        with lock:
+            return stock(*args, **kwargs)
+
+
 def fork_in_turn(os: Any) -> None:
     """Each rank forks its loader's workers, and filelock refuses a fork during another."""
-    lock = threading.Lock()
+    _one_at_a_time(os, "fork")
 
-    @around(os, "fork")
-    def fork(stock: Stock) -> Any:
-        with lock:
-            return stock()
+
+def invalidate_caches_in_turn(importlib: Any) -> None:
+    """datasets and evaluate call it for each script that they load, and two calls raise KeyError."""
+    _one_at_a_time(importlib, "invalidate_caches")
+
+
+def build_parsers_in_turn(module: Any) -> None:
+    """It rewrites the types of TrainingArguments' fields as it reads them."""
+    _one_at_a_time(module.HfArgumentParser, "__init__")
 
 
 def clear_environment_for_one_thread(utils: Any) -> None:
@@ -32,9 +46,4 @@ def clear_environment_for_one_thread(utils: Any) -> None:
 
 def load_models_in_turn(modeling: Any) -> None:
     """from_pretrained swaps torch's initialisers while it runs."""
-    lock = threading.RLock()
-
-    @around(modeling.PreTrainedModel, "from_pretrained")
-    def load(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        with lock:
-            return stock(*args, **kwargs)
+    _one_at_a_time(modeling.PreTrainedModel, "from_pretrained")

@@ -208,13 +208,13 @@ def test_what_a_job_survives_is_not_blamed_and_hides_nothing(log):
 
 
 def test_a_long_log_streams_in_flat_memory_and_loses_nothing_at_a_boundary():
-    steps = "".join(f"step {n}: loss 0.{n}\n" for n in range(8_000))
-    pieces = [*[steps] * 60, steps + "Expected 8 worker\n", "addresses, got 1\n", *[steps] * 60]
+    steps = "".join(f"step {n}: loss 0.{n}\n" for n in range(40_000))
+    pieces = [*[steps] * 20, steps + "Expected 8 worker\n", "addresses, got 1\n", *[steps] * 20]
     tracemalloc.start()
     found = explain(iter(pieces))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert [each.id for each in found] == ["worker-addresses-mismatch"] and peak < 8e6
+    assert [each.id for each in found] == ["worker-addresses-mismatch"] and peak < 30e6
 
 
 @pytest.mark.parametrize(

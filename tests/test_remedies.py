@@ -146,6 +146,7 @@ def test_a_plain_loop_written_for_a_gpu(project):
         accelerator.backward(loss := compiled(torch.ones(2, device=accelerator.device)).square().sum())
         optimizer.step()
         losses.append(loss.item())
+    assert len(accelerator.prepare(torch.utils.data.DataLoader(range(5))).dataset) == 5
     print(losses[-1] < losses[0], model.weight.dtype)
     """
     project.write("train.py", source)

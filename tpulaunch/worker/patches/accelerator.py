@@ -102,6 +102,9 @@ def follow_loader(data_loader: Any) -> None:
             if position in state.dataloader_references:  # Trainer may have reset the state.
                 state._remove_dataloader(position)
 
+    if not hasattr(data_loader.MpDeviceLoaderWrapper, "dataset"):  # Scripts count rows with it.
+        data_loader.MpDeviceLoaderWrapper.dataset = property(lambda own: own._loader.dataset)
+
     @around(data_loader.MpDeviceLoaderWrapper, "__iter__")
     def iterate(stock: Stock, wrapper: Any) -> Any:
         shard = wrapper._loader

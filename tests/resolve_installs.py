@@ -18,7 +18,7 @@ PYTHONS = ((3, 10), (3, 11), (3, 12), (3, 13))
 HOSTS = [
     types.SimpleNamespace(generation=generation, frameworks=frameworks)
     for generation in ("v3", "v6e")
-    for frameworks in ({}, {"torch": "2.6.0"}, {"torch": "2.7.1"}, {"torch": "2.8.0"})
+    for frameworks in ({}, {"torch": "2.7.1"}, {"torch": "2.8.0"})
 ]
 
 

@@ -61,8 +61,8 @@ def test_versions(machine, kind, packages, used, name, severity, fix):
 
 
 def test_the_install_line_fits_the_python(machine):
-    host = machine("v6e-4", packages={"torch": "2.6.0"}).observe()
-    assert "torch==2.6.0" in versions.install_line("torch_xla", host, (3, 10))
+    host = machine("v6e-4", packages={"torch": "2.7.1"}).observe()
+    assert "torch==2.7.0" in versions.install_line("torch_xla", host, (3, 10))
     assert "torch==2.9.0" in versions.install_line("torch_xla", host, (3, 13))
 
 

@@ -38,8 +38,9 @@ def install_line(framework: str, host: Host, python: Release = sys.version_info[
     if framework != "torch_xla":
         return f"pip install -U {framework}"
     # Keep the torch that is there, if a torch_xla was made for it, this Python and these chips.
+    # 2.6's `tpu` extra asks for a nightly build of libtpu.
     oldest = max(
-        (2, 9) if python >= (3, 13) else (2, 8) if python >= (3, 12) else (2, 6),
+        (2, 9) if python >= (3, 13) else (2, 8) if python >= (3, 12) else (2, 7),
         _FIRST_TO_KNOW["torch_xla"].get(host.generation or "", ()),
     )
     present = (release(host.frameworks.get(name))[:2] for name in ("torch", "torch_xla"))

@@ -12,6 +12,7 @@ from tpulaunch.options.fields import build
 from tpulaunch.options.groups import JobOptions
 from tpulaunch.plan import Change, plan_repairs
 from tpulaunch.worker.context import inside_job
+from tpulaunch.worker.environ import assign
 from tpulaunch.worker.preload import started_runtime
 
 
@@ -35,11 +36,7 @@ def fix_env(engine: str = "xmp") -> list[Change]:
             f"This process has already started {runtime}, so repairs come too late. "
             "Restart it, and call fix_env() before anything asks for a device."
         )
-    for change in changes:
-        if change.new is None:
-            del os.environ[change.name]
-        else:
-            os.environ[change.name] = change.new
+    assign({change.name: change.new for change in changes})
     if host.libpython_folder and any(change.name == "LD_LIBRARY_PATH" for change in changes):
         import ctypes
 

@@ -114,14 +114,12 @@ def _script(script: Script, host: Host, choice: Choice) -> Iterator[Finding]:
         yield finding("torch-xla-api-drift", evidence, fix=versions.install_line("torch_xla", host))
     if choice.engine.start is Start.SCRIPT_SPAWNS and script.usage.find(ENABLES_SPMD):
         yield finding("spmd-with-multiprocess", choice.reason, "warning", "Drop the spawn.")
-    for problem in (
-        arguments.problems(script, host.frameworks) if choice.framework.torch_xla else ()
-    ):
+    if not choice.framework.torch_xla:
+        return
+    for problem in arguments.problems(script, host.frameworks):
         fix = f"`tpulaunch run` remedies this. For another launcher: {problem.fix}."
         yield finding(problem.remedy.rule, problem.subject, "warning", fix)
-    for library, subject in (
-        arguments.gpu_only(script).items() if choice.framework.torch_xla else ()
-    ):
+    for library, subject in arguments.gpu_only(script).items():
         yield finding("gpu-only-library", subject, "warning", GPU_ONLY[library])
 
 

@@ -5,7 +5,7 @@ from tpulaunch.engines.xmp import Xmp
 from tpulaunch.errors import LaunchError
 from tpulaunch.frameworks import Framework
 from tpulaunch.frameworks.torch_tpu import TORCH_TPU, use_of_torch_tpu
-from tpulaunch.frameworks.torch_xla import TORCH_XLA, USES_TORCH_XLA
+from tpulaunch.frameworks.torch_xla import TORCH_XLA, USES_XLA_BACKEND
 from tpulaunch.host import Host
 from tpulaunch.model.job import Start
 
@@ -24,7 +24,7 @@ class Torchrun(Engine):
             return None
         if use_of_torch_tpu(clues.script, clues.host):
             return Choice(self, TORCH_TPU, f"it uses {group}")
-        if not clues.find(f"{USES_TORCH_XLA}|'xla://'"):
+        if not clues.find(USES_XLA_BACKEND):
             return Choice(self, self.framework, f"it uses {group}")
         if obstacle := _obstacle_to_xla(clues.host):
             return Choice(Xmp(), TORCH_XLA, f"it uses {group}, and {obstacle}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tpulaunch.errors import LaunchError
 from tpulaunch.frameworks.base import Framework
-from tpulaunch.frameworks.torch_xla import USES_TORCH_XLA
+from tpulaunch.frameworks.torch_xla import USES_XLA_BACKEND
 from tpulaunch.host import Host
 from tpulaunch.host.variables import parse_addresses
 from tpulaunch.model.environment import Environment
@@ -18,7 +18,7 @@ _TOPOLOGY, _ADDRESSES = "TORCH_TPU_TOPOLOGY", "TORCH_TPU_SLICEBUILDER_ADDRESSES"
 def use_of_torch_tpu(script: Script, host: Host) -> Use | None:
     """It loads itself, and may show only as a device's name. Of two backends, the installed wins."""
     find, installed = script.usage.find, "torch_tpu" in host.frameworks
-    if not installed and find(f"{USES_TORCH_XLA}|'xla://'"):
+    if not installed and find(USES_XLA_BACKEND):
         return None
     named = find(r"torch(_|\.)tpu(\..+)?|'(.*:)?tpu_dist'")
     return named or (find(r"'tpu(:\d)?'") if installed and find(r"torch\..+") else None)

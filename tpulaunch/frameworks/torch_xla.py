@@ -12,6 +12,7 @@ from tpulaunch.model.versions import release
 from tpulaunch.script import Script
 
 USES_TORCH_XLA = r"torch_xla(\..+)?"
+USES_XLA_BACKEND = f"{USES_TORCH_XLA}|'xla://'"
 IN_TORCH_XLA = r"torch_xla\.(?:.+\.)?"  # What precedes a name, wherever the package has it.
 TRAINER = r"(transformers|trl|sentence_transformers|setfit|optimum)\.(.+\.)?\w*Trainer"
 USES_ACCELERATE = rf"accelerate\.(.+\.)?(Accelerator|PartialState)|{TRAINER}"

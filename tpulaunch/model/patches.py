@@ -184,6 +184,9 @@ PATCHES = (
           "accelerate.data_loader", "MpDeviceLoaderWrapper.__iter__ DataLoaderShard.begin "
           "GradientState._add_dataloader GradientState._remove_dataloader",
           "accelerator.follow_loader", lambda job: job.remedies and job.xla_on_tpu),
+    Patch("loader-dataset", "gives a prepared loader its dataset",
+          "accelerate.data_loader", "MpDeviceLoaderWrapper",
+          "accelerator.expose_dataset", lambda job: job.remedies and job.xla_on_tpu),
     Patch("training-arguments", "turns off Trainer's fp16, tf32, compiling and fused optimizer",
           "transformers.training_args", "TrainingArguments.__post_init__",
           "trainer.remedy_arguments", _remedies),

@@ -98,8 +98,9 @@ def send(
     options: RunOptions,
     args: Sequence[str],
 ) -> Sent:
+    given = chosen(options)
     for name in _COMMAND_LINE_ONLY:
-        if name in chosen(options):
+        if name in given:
             raise LaunchError(f"{flag(name)} needs a script file: `!tpulaunch run train.py`.")
     with contextlib.ExitStack() as held:
         # The file has no name, so it is gone with the job even if this process is killed.

@@ -188,9 +188,8 @@ def _use_some_chips(
     size, listed = len(share.ids), ",".join(map(str, share.ids))
     grid, reason = format_bounds(CHIP_BOUNDS[size]), f"the job has {count(size, 'chip')}"
     _narrow_visible(env, share.ids)
-    if choice.framework.torch_xla or not env.get(
-        "TPU_VISIBLE_DEVICES"
-    ):  # torch_xla ignores that one.
+    # torch_xla ignores TPU_VISIBLE_DEVICES.
+    if choice.framework.torch_xla or not env.get("TPU_VISIBLE_DEVICES"):
         env.set("TPU_VISIBLE_CHIPS", listed, reason)
     if host.bus.generation and host.bus.generation.functions_per_chip > 1:
         if choice.process_per_chip:

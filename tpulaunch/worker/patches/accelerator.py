@@ -102,9 +102,6 @@ def follow_loader(data_loader: Any) -> None:
             if position in state.dataloader_references:  # Trainer may have reset the state.
                 state._remove_dataloader(position)
 
-    if not hasattr(data_loader.MpDeviceLoaderWrapper, "dataset"):  # Scripts count rows with it.
-        data_loader.MpDeviceLoaderWrapper.dataset = property(lambda own: own._loader.dataset)
-
     @around(data_loader.MpDeviceLoaderWrapper, "__iter__")
     def iterate(stock: Stock, wrapper: Any) -> Any:
         shard = wrapper._loader
@@ -120,6 +117,12 @@ def _length(loader: Any) -> int:
         return len(loader)
     except (TypeError, AttributeError):
         return 0
+
+
+def expose_dataset(data_loader: Any) -> None:
+    """Scripts count rows with it."""
+    if not hasattr(data_loader.MpDeviceLoaderWrapper, "dataset"):
+        data_loader.MpDeviceLoaderWrapper.dataset = property(lambda own: own._loader.dataset)
 
 
 def pass_on_bf16(state: Any) -> None:

@@ -12,6 +12,7 @@ IMAGES := kaggle colab kaggle-2023
 PYTHON_OF_kaggle := 3.12
 PYTHON_OF_colab := 3.13
 PYTHON_OF_kaggle-2023 := 3.10
+OVERRIDE := $(VENVS)/libtpu-override.txt
 PYTEST = python -m pytest $(PYTEST_ARGS)
 
 .PHONY: demo test lint bench docs core clean with-libtpu
@@ -51,7 +52,7 @@ $(IMAGES:%=test-%): test-%: $(VENVS)/%/ready
 
 # Not under pytest, which has no network.
 test-installs: $(CURRENT)/ready
-	$(CURRENT)/bin/python tests/resolve_installs.py $(UV)
+	$(CURRENT)/bin/python tests/resolve_installs.py $(UV) $(OVERRIDE)
 
 test-torch-tpu: $(TORCH_TPU)/ready $(BARE)
 	$(TORCH_TPU)/bin/$(PYTEST) -m torch_tpu tests/test_torchrun.py
@@ -97,18 +98,27 @@ $(FAST)/ready: pyproject.toml tests/requirements-fast.txt | $(UV)
 	$(UV) pip install --quiet --python $(FAST) -r tests/requirements-fast.txt --editable .
 	touch $@
 
-$(CURRENT)/ready: pyproject.toml tests/requirements.txt tests/requirements-fast.txt | $(UV)
+# Empty, unless the index refuses libtpu. Delete it to ask again.
+$(OVERRIDE): | $(UV)
+	tests/libtpu-override $(UV) > $@
+
+define install
+	$(UV) pip install --compile-bytecode --quiet --python $(@D) --override $(OVERRIDE) -r $(1) --editable .
+	if test -s $(OVERRIDE); then $(CC) -shared -fPIC -o $(@D)/libtpu-stand-in.so tests/rig/libtpu_stand_in.c; fi
+	touch $@
+endef
+STACK := pyproject.toml $(OVERRIDE) tests/rig/libtpu_stand_in.c
+
+$(CURRENT)/ready: $(STACK) tests/requirements.txt tests/requirements-fast.txt
 	$(UV) venv --quiet --allow-existing --python "$$(tests/find-python 3.11 $(UV))" $(CURRENT)
-	$(UV) pip install --compile-bytecode --quiet --python $(CURRENT) -r tests/requirements.txt --editable .
-	touch $@
+	$(call install,tests/requirements.txt)
 
-$(IMAGES:%=$(VENVS)/%/ready): $(VENVS)/%/ready: pyproject.toml tests/requirements-%.txt | $(UV)
+$(IMAGES:%=$(VENVS)/%/ready): $(VENVS)/%/ready: $(STACK) tests/requirements-%.txt
 	$(UV) venv --quiet --allow-existing --python "$$(tests/find-python $(PYTHON_OF_$*) $(UV))" $(@D)
-	$(UV) pip install --compile-bytecode --quiet --python $(@D) -r tests/requirements-$*.txt --editable .
-	touch $@
+	$(call install,tests/requirements-$*.txt)
 
-# With pip, which unlike uv takes a CPU build of torch where the machine offers one.
-$(TORCH_TPU)/ready: pyproject.toml tests/requirements-torch-tpu.txt | $(UV)
+# torch comes by pip, which unlike uv takes a CPU build where the machine offers one.
+$(TORCH_TPU)/ready: $(STACK) tests/requirements-torch-tpu.txt
 	$(UV) venv --quiet --allow-existing --seed --python "$$(tests/find-python 3.11 $(UV))" $(TORCH_TPU)
-	$(TORCH_TPU)/bin/pip install --quiet -r tests/requirements-torch-tpu.txt --editable .
-	touch $@
+	$(TORCH_TPU)/bin/pip install --quiet $$(grep ^torch== tests/requirements-torch-tpu.txt)
+	$(call install,tests/requirements-torch-tpu.txt)

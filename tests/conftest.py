@@ -10,6 +10,7 @@ import pytest
 from rig import isolation
 from rig.cluster import Cluster
 from rig.hosts import Machine
+from rig.libtpu import STAND_IN, USES_STAND_IN
 from rig.project import Project
 from tpulaunch.cli import main
 
@@ -19,6 +20,7 @@ SHORTCUTS = {
     "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true",
     "CPU_CHIPS_QUICK": "1",
 }
+MET_THE_STAND_IN = []
 
 
 def pytest_report_header():
@@ -40,8 +42,24 @@ def pytest_collection_modifyitems(items):
 
 def pytest_runtest_setup(item):
     for name in needed_packages(item):
-        if not importlib.util.find_spec(name):
+        if name == "libtpu" and USES_STAND_IN:
+            MET_THE_STAND_IN.append(item.nodeid)
+        elif not importlib.util.find_spec(name):
             pytest.skip(f"{name} is not installed")
+
+
+def pytest_terminal_summary(terminalreporter):
+    if MET_THE_STAND_IN:
+        warning = (
+            f"NOT CHECKED BY REAL LIBTPU, which the index refuses: {len(MET_THE_STAND_IN)} tests"
+        )
+        terminalreporter.write_line(warning, yellow=True, bold=True)
+
+
+@pytest.fixture(autouse=True)
+def libtpu_or_its_stand_in(request, monkeypatch):
+    if request.node.nodeid in MET_THE_STAND_IN:
+        monkeypatch.setenv("TPU_LIBRARY_PATH", str(STAND_IN))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,6 +1,6 @@
 """Check that each install command that tpulaunch gives has wheels, on each Python that it supports.
 
-python resolve_installs.py UV
+python resolve_installs.py UV OVERRIDE
 """
 
 import re
@@ -33,12 +33,14 @@ def requirement_sets(python):
     return sorted(sets) + [(f"{REPO}[{extra}]",) for extra in extras]
 
 
-def main(uv):
+def main(uv, override):
+    if Path(override).read_text():
+        print("NOT CHECKED: that libtpu resolves. The index refuses it, so it is left out.")
     failures = 0
     for python in PYTHONS:
         version = "{}.{}".format(*python)
         command = [uv, "pip", "compile", "--quiet", "--python-version", version, "-"]
-        command += ["--python-platform", "x86_64-manylinux_2_35"]
+        command += ["--python-platform", "x86_64-manylinux_2_35", "--override", override]
         for requirements in requirement_sets(python):
             done = subprocess.run(
                 command, input="\n".join(requirements), capture_output=True, text=True

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from rig import needs
+from rig.libtpu import USES_STAND_IN
 from tpulaunch.errors import LaunchError
 from tpulaunch.model.hardware import (
     CHIP_BOUNDS,
@@ -92,11 +93,15 @@ def test_parsers_never_raise_on_noise():
 @needs.libtpu
 @needs.jax
 def test_libtpu_agrees_on_device_counts():
+    answers = {"v5e:2x4": 8, "v5e:4x4": 16, "v6e:4x8": 32, "v5p:2x4x4": 32}  # libtpu 0.0.21's.
     kinds = [SliceType.parse(text) for text in ("v5e-8", "v5e-16", "v6e-32", "v5p-64")]
     names = [
         f"{kind.generation}:" + "x".join(map(str, kind.topology[: kind.generation.axes]))
         for kind in kinds
     ]
+    assert [answers[name] for name in names] == [kind.chips for kind in kinds]
+    if USES_STAND_IN:  # It describes no slice, so the recorded answers are all that there is.
+        return
     code = f"""
 from jax.experimental.topologies import get_topology_desc
 print([len(get_topology_desc(name, "tpu").devices) for name in {names}])"""

@@ -1,4 +1,4 @@
-"""Real libtpu judges the environment that each process gets."""
+"""libtpu, or else its stand-in, judges the environment that each process gets."""
 
 import sys
 

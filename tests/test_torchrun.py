@@ -82,6 +82,7 @@ def test_torchrun_meets_across_hosts_and_reports_one_failure(project):
 
 
 @needs.namespaces
+@needs.libtpu
 @pytest.mark.torch_tpu
 @pytest.mark.parametrize(
     ("kind", "flags", "count", "bounds"),
@@ -101,6 +102,7 @@ def test_libtpu_accepts_torch_tpu_on_one_host(project, kind, flags, count, bound
 
 
 @needs.test_hosts
+@needs.libtpu
 @pytest.mark.torch_tpu
 def test_libtpu_accepts_torch_tpu_on_a_pod_that_only_metadata_describes(project, cluster):
     names = [address_of(number) for number in range(2)]

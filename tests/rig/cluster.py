@@ -89,6 +89,7 @@ class Host:
         self.cgroup = boots and str(own_cgroup() / f"tpulaunch-test-{os.getpid()}-{number}")
         path = f"{BARE.resolve()}/bin:/usr/bin:/bin"
         variables = {**GUARDS, "PATH": path, "TPULAUNCH_HOST_TIMEOUT": "8", **environ(number)}
+        variables["TPU_LIBRARY_PATH"] = os.getenv("TPU_LIBRARY_PATH")
         self.environ = {name: value for name, value in variables.items() if value is not None}
 
         self.disk = cluster.folder / self.name

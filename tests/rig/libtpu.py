@@ -1,6 +1,13 @@
 """Read the flags that libtpu derived from its environment out of its logs."""
 
+import importlib.util
 import re
+import sys
+from pathlib import Path
+
+# The Makefile builds it only where the index refuses libtpu. Elsewhere a missing libtpu is a skip.
+STAND_IN = Path(sys.prefix, "libtpu-stand-in.so")
+USES_STAND_IN = STAND_IN.exists() and not importlib.util.find_spec("libtpu")
 
 # A sitecustomize.py. Opening a fake chip fails, and this lets every process get that far.
 LINGER = """

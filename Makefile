@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENVS := .venvs
 UV := $(VENVS)/uv/bin/uv
 CURRENT := $(VENVS)/current
+SITE := $(CURRENT)/lib/python3.11/site-packages
 TORCH_TPU := $(VENVS)/torch-tpu
 FAST := $(VENVS)/fast
 BARE := $(VENVS)/bare
@@ -66,6 +67,7 @@ bench: $(CURRENT)/ready $(BARE)
 	$(if $(BENCH_ARGS),,$(MAKE) --jobs 1 $(IMAGES:%=bench-%))
 
 $(IMAGES:%=bench-%): bench-%: $(VENVS)/%/ready
+	$(UV) pip install --quiet --python $(VENVS)/$* --compile-bytecode --editable .
 	$(VENVS)/$*/bin/python benchmarks/run.py start
 
 docs: $(CURRENT)/ready
@@ -103,15 +105,17 @@ $(OVERRIDE): | $(UV)
 	tests/libtpu-override $(UV) > $@
 
 define install
-	$(UV) pip install --compile-bytecode --quiet --python $(@D) --override $(OVERRIDE) -r $(1) --editable .
+	$(UV) pip install --quiet --python $(@D) --override $(OVERRIDE) --editable . -r $(1)
 	if test -s $(OVERRIDE); then $(CC) -shared -fPIC -o $(@D)/libtpu-stand-in.so tests/rig/libtpu_stand_in.c; fi
 	touch $@
 endef
 STACK := pyproject.toml $(OVERRIDE) tests/rig/libtpu_stand_in.c
 
-$(CURRENT)/ready: $(STACK) tests/requirements.txt tests/requirements-fast.txt
+$(CURRENT)/ready: $(STACK) tests/rig/quick_imports.py tests/requirements.txt tests/requirements-fast.txt
 	$(UV) venv --quiet --allow-existing --python "$$(tests/find-python 3.11 $(UV))" $(CURRENT)
-	$(call install,tests/requirements.txt)
+	cp tests/rig/quick_imports.py $(SITE)
+	echo 'import os; os.getenv("QUICK_IMPORTS") and __import__("quick_imports")' > $(SITE)/quick_imports.pth
+	$(call install,tests/requirements.txt --compile-bytecode)
 
 $(IMAGES:%=$(VENVS)/%/ready): $(VENVS)/%/ready: $(STACK) tests/requirements-%.txt
 	$(UV) venv --quiet --allow-existing --python "$$(tests/find-python $(PYTHON_OF_$*) $(UV))" $(@D)

@@ -3,10 +3,12 @@ apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
 metadata:
   name: @@name@@
+  labels: @@labels@@
   annotations: @@annotations@@
 spec:
   failurePolicy:
     maxRestarts: @@max_restarts@@
+    rules: @@restart_rules@@
   replicatedJobs:
     - name: slice
       replicas: @@slices@@
@@ -16,11 +18,16 @@ spec:
           completions: @@hosts@@
           completionMode: Indexed
           backoffLimit: 0  # One host cannot rejoin a slice, so the whole set restarts.
+          podFailurePolicy: @@pod_failure_policy@@
           template:
             spec:
               restartPolicy: Never
               terminationGracePeriodSeconds: @@grace@@
+              serviceAccountName: @@service_account@@
+              hostNetwork: @@host_network@@
+              dnsPolicy: @@dns_policy@@
               nodeSelector: @@selectors@@
+              tolerations: @@tolerations@@
               containers:
                 - name: job
                   image: @@image@@

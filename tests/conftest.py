@@ -19,6 +19,7 @@ STRICT = os.environ.get("CI") and (sys.platform, platform.machine()) == ("linux"
 SHORTCUTS = {
     "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true",
     "CPU_CHIPS_QUICK": "1",
+    "QUICK_IMPORTS": "1",
 }
 MET_THE_STAND_IN = []
 

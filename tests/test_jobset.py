@@ -36,6 +36,7 @@ def parts(manifest):
         ("v5e-1", "tpu-v5-lite-podslice", "1x1", 1, "1"),
         ("v5e-256", "tpu-v5-lite-podslice", "16x16", 64, "4"),
         ("v4-32", "tpu-v4-podslice", "2x2x4", 4, "4"),
+        ("v3-8", "tpu-v3-device", "2x2", 1, "4"),
         ("v5p-8", "tpu-v5p-slice", "2x2x1", 1, "4"),
         ("tpu7x-128", "tpu7x", "4x4x4", 16, "4"),
     ],
@@ -50,6 +51,37 @@ def test_the_shape(render, kind, label, topology, hosts, chips):
     assert manifest["spec"]["failurePolicy"] == {"maxRestarts": 3}
     assert manifest["metadata"]["name"] == "my-train"
     assert container["command"] == ["tpulaunch", "run", "--require-tpu", "My_Train.py"]
+
+
+def test_what_a_real_cluster_needs(render):
+    words = "--type=v5e-8 --chips-per-host=4 --spot --queue=team --service-account=trainer "
+    words += "--selector=pool=a --toleration=dedicated:NoExecute --network=host"
+    manifest = render(*words.split(), "train.py")
+    _, job, pod, container = parts(manifest)
+    assert (job["parallelism"], container["resources"]["limits"]) == (2, {"google.com/tpu": "4"})
+    assert manifest["metadata"]["labels"] == {"kueue.x-k8s.io/queue-name": "team"}
+    selectors = {"pool": "a", "cloud.google.com/gke-spot": "true"}
+    reserved = parts(render("--type=v5e-8", "--reservation=ours", "train.py"))[2]
+    assert reserved["nodeSelector"]["cloud.google.com/reservation-name"] == "ours"
+    assert (
+        pod["nodeSelector"].items() >= selectors.items() and pod["serviceAccountName"] == "trainer"
+    )
+    assert pod["tolerations"] == [
+        {"key": "cloud.google.com/gke-spot", "operator": "Equal", "value": "true"},
+        {"key": "dedicated", "operator": "Exists", "effect": "NoExecute"},
+    ]
+    assert (pod["hostNetwork"], pod["dnsPolicy"]) == (True, "ClusterFirstWithHostNet")
+    (restart,) = manifest["spec"]["failurePolicy"]["rules"]
+    assert restart["action"].endswith("IgnoreMaxRestarts") and job["podFailurePolicy"]["rules"]
+
+
+def test_a_shape_that_needs_more_is_pointed_out(call):
+    def warnings(*words):
+        return call("jobset", "--image=i", *words, "train.py").stderr
+
+    selector = warnings("--type=tpu7x-128").partition("needs ")[2].split(",")[0].split()
+    assert not warnings("--type=tpu7x-128", *selector)
+    assert "multislice" in warnings("--type=v6e-8", "--slices=2")
 
 
 def test_a_restart_by_kubernetes_is_a_restart(render, project):

@@ -15,7 +15,7 @@ from rig.cluster import GATEWAY, UID, address_of
 from rig.hosts import gke
 from rig.libtpu import LINGER, logged_flags
 from rig.metadata_server import MetadataServer, tpu_attributes
-from rig.project import REPO, wait_until
+from rig.project import REPO, TPULAUNCH, wait_until
 
 pytestmark = [pytest.mark.hosts, needs.test_hosts]
 
@@ -50,7 +50,7 @@ def add_slice(cluster, source=WAITS, environ=described_by_gke):
 
 def start(project, host, *args):
     path = f"PYTHONPATH={host.cluster.bucket}"
-    return project.spawn(host.ssh("env", path, sys.executable, "-m", "tpulaunch", "run", *args))
+    return project.spawn(host.ssh("env", path, "QUICK_IMPORTS=1", *TPULAUNCH, "run", *args))
 
 
 def wait_for_ranks(hosts, attempt=1):

@@ -10,8 +10,8 @@ from rig.hosts import gke
 from tpulaunch.errors import LaunchError
 from tpulaunch.model.outcome import Failure, FailureKind, Outcome
 from tpulaunch.remote import frames
+from tpulaunch.remote.host_list import read_hosts
 from tpulaunch.remote.job_store import JobStore
-from tpulaunch.remote.ssh import read_hosts
 from tpulaunch.rendezvous import protocol
 
 

@@ -66,6 +66,21 @@ def test_no_other_zone_is_tried_while_a_tpu_may_yet_appear(api, tmp_path):
     assert set(api.calls("create_node")) == {ZONE} and 10 < client.now < 60
 
 
+@pytest.mark.parametrize(
+    ("method", "status", "message"),
+    [
+        ("create_queued", "RESOURCE_EXHAUSTED", "Quota exceeded: requests per minute"),
+        ("get_operation", "UNAVAILABLE", "try later"),
+    ],
+)
+def test_a_rate_limit_is_outlasted_and_no_outage_orphans_a_request(
+    api, tmp_path, method, status, message
+):
+    api.refuse(method, status, message, times=20)
+    assert (client := Client(api, tmp_path)).create(queued=True).state == "READY"
+    assert client.now > 60 and api.everything == [(ZONE, "box")]
+
+
 def test_a_long_line_is_left_for_the_next_zone(api, tmp_path):
     api.before = lambda _, zone: setattr(api, "held_in_line", zone == ZONE)
     assert (client := Client(api, tmp_path)).create(queued=True).zone == OTHER_ZONE

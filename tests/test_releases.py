@@ -51,8 +51,8 @@ def test_a_hosts_code_folder_is_not_sent_again(project):
     for name, (_, _, modified) in sent.items():
         os.utime(folder / name, ns=(modified, modified))  # git keeps no times.
     manifest = {name: facts[0] for name, facts in sent.items()}
-    assert SyncedFolder(folder).compare({**manifest, "new.py": "- 0"}) == ["new.py"]
-    assert manifest and SyncedFolder(folder).compare({}) == [] and not list(folder.iterdir())
+    assert SyncedFolder(folder).compare({**manifest, "new.py": "- 0"}).wanted == ["new.py"]
+    assert manifest and not SyncedFolder(folder).compare({}).wanted and not list(folder.iterdir())
 
 
 @needs.cloud_client

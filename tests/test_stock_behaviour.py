@@ -119,12 +119,14 @@ def test_a_save_that_is_under_way_gets_the_grace_that_was_asked_for(project):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     xm.rendezvous("both here")
     assert xr.global_ordinal() == 0
-    time.sleep(4)
-    open("saved", "w")
+    with open("saved", "wb", 0) as file:
+        for _ in range(40):
+            file.write(b"x")
+            time.sleep(0.1)
     """
     project.write("train.py", source)
     project.run("--grace", "1h", "train.py", on=TWO_CHIPS, status=1)
-    assert (project / "saved").exists()
+    assert (project / "saved").stat().st_size == 40
 
 
 @needs.package("orbax")

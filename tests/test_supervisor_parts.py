@@ -11,7 +11,7 @@ from tpulaunch.options.groups import JobOptions
 from tpulaunch.plan import make_plan
 from tpulaunch.records import folders
 from tpulaunch.records.logfile import LogFile, LogReader
-from tpulaunch.redact import Redactor, is_secret_name, redact_args
+from tpulaunch.redact import Redactor, is_secret, redact_args
 from tpulaunch.supervise import memory
 from tpulaunch.supervise.attempt import Timing
 from tpulaunch.supervise.console import Screen, SharedOutput, Writer
@@ -78,14 +78,14 @@ def test_a_secret_is_hidden_wherever_the_stream_is_cut(tmp_path):
     "name", ["HF_TOKEN", "--hub-token", "WANDB_API_KEY", "db.password", "KAGGLE_KEY"]
 )
 def test_secret_names(name):
-    assert is_secret_name(name)
+    assert is_secret(name, "sesame")
 
 
 @pytest.mark.parametrize(
     "name", ["--tokenizer_name", "--max_tokens", "--pad_token", "--text_key", "PWD"]
 )
 def test_innocent_names(name):
-    assert not is_secret_name(name)
+    assert not is_secret(name, "sesame")
 
 
 def test_secrets_are_known_by_their_shape_too():

@@ -62,6 +62,56 @@ def test_queued_resources(project, call, api, flags, field, value, nodes):
     assert not api.everything
 
 
+def test_disks_tags_and_a_network(call, api):
+    call(*CREATE, "--network", "lab-net", "--tag", "a", "--tag", "b", "--data-disk", "data:ro")
+    node = api.nodes[ZONE, "box"]
+    assert (node["tags"], node["networkConfig"]["subnetwork"]) == (["a", "b"], "lab-net")
+    assert node["dataDisks"] == [{"sourceDisk": f"projects/lab/zones/{ZONE}/disks/data", "mode": 2}]
+
+
+SHARED = f"projects/owner/locations/{ZONE}/reservations/r"
+
+
+@pytest.mark.parametrize(
+    ("flags", "fields"),
+    [
+        (
+            ["--flex-start", "2h", "--slices", "2", "--queue-expiry", "10m"],
+            {
+                "provisioningModel": "FLEX_START",
+                "runDuration": {"maxRunDuration": "7200s"},
+                "queueingPolicy": {"validUntilDuration": "600s"},
+            },
+        ),
+        (
+            ["--reservation", SHARED, "--calendar"],
+            {"provisioningModel": "RESERVATION_BOUND", "reservationName": SHARED},
+        ),
+    ],
+)
+def test_what_only_the_alpha_api_offers(call, api, flags, fields):
+    call(*CREATE, *flags)
+    assert api.queued[ZONE, "box"].items() >= fields.items()
+
+
+def test_an_expired_request_is_cleared_and_not_made_again(refused, api):
+    api.held_in_line = True
+    assert "--queue-expiry" in refused(*CREATE, "--queue-expiry", "1h") and not api.everything
+
+
+def test_an_operation_of_an_unknown_type_is_no_outage(call, api):
+    api.operation_metadata = {"@type": "type.googleapis.com/google.cloud.NotYetKnown", "a": 1}
+    call(*CREATE)
+    call("tpu", "delete", "box")
+    assert len(api.calls("create_node|delete_node")) == 2 and not api.everything
+
+
+def test_a_node_is_not_ready_while_it_is_unhealthy(call, api):
+    fate = [{}, {}, {"health": "HEALTHY"}]
+    api.add_node("box", "v5litepod-16", health="UNHEALTHY_MAINTENANCE", fate=fate)
+    assert "UNHEALTHY_MAINTENANCE" in call(*CREATE).stderr and len(api.created) == 1
+
+
 def test_lists_are_paged(call, api):
     for number in range(7):
         api.add_node(f"node-{number}")
@@ -87,6 +137,7 @@ def test_a_stockout_moves_on_and_the_zone_is_remembered(call, refused, api, flag
         ("RESOURCE_EXHAUSTED", "Quota 'TPUV5' exhausted. Limit 8 in region x", "Quotas", 2),
         ("RESOURCE_EXHAUSTED", "Quota 'IN_USE_ADDRESSES' exceeded", "--internal-ip", 2),
         ("INVALID_ARGUMENT", "Accelerator type not found in zone", "does not offer", 3),
+        ("NOT_FOUND", "Reservation not found", "No capacity is free", 3),
         ("PERMISSION_DENIED", "Permission 'tpu.nodes.create' denied", "roles/tpu.admin", 1),
         ("PERMISSION_DENIED", "Cloud TPU API has not been used in project 1", "services enable", 1),
         ("UNAUTHENTICATED", "Invalid credentials", "application-default login", 1),
@@ -184,6 +235,8 @@ def test_project_and_zone_default_to_gclouds(project, call, refused, api):
         (["tpu", "delete"], "Name the TPU"),
         ([*CREATE, "--zone", "us-central1"], "is not a zone"),
         ([*CREATE, "--spot", "--reserved"], "excludes"),
+        ([*CREATE, "--data-disk", "data"], "NAME:ro"),
+        ([*CREATE, "--flex-start", "200h"], "7 days"),
         ([*CREATE, "--startup-script", "/dev/zero"], "256 KiB"),
         (["run", "--tpu", "box", "--spot", "train.py"], "--spot goes with --create TYPE"),
         (["run", "--create", "v5e-8", "train.py"], "--create goes with --tpu NAME"),

@@ -20,6 +20,7 @@ STATUSES = {
     "RESOURCE_EXHAUSTED": 429, "INTERNAL": 500, "UNAVAILABLE": 503,
 }  # fmt: skip
 STOCKOUT = {"code": 8, "message": "There is no more capacity in the zone"}
+WAITING = {"state": "WAITING_FOR_RESOURCES", "stateInitiator": "USER"}
 PAGE_SIZE = 2
 
 
@@ -35,6 +36,7 @@ class TpuApi(ThreadingHTTPServer):
         self.cluster, self.lock = cluster, threading.RLock()
         self.nodes, self.queued, self.operations, self.hosts = {}, {}, {}, {}
         self.stockouts, self.held_in_line, self.publishes = set(), False, True
+        self.project_has_os_login, self.operation_metadata = False, None
         self.requests, self.created, self.most_at_once = [], [], 0
         self.before = self.after = lambda method, zone: None  # Either may raise ApiError.
         self.environ = {
@@ -89,11 +91,12 @@ class TpuApi(ThreadingHTTPServer):
     def _operation(self, key, finish=lambda: None):
         name = f"projects/{PROJECT}/locations/{key[0]}/operations/{next(self._ids)}"
         self.operations[name.rpartition("/")[2]] = finish
-        return {"name": name}
+        return {"name": name, "metadata": self.operation_metadata}
 
     def get_operation(self, key, *_):
         error = self.operations[key[1]]()
-        return {"name": key[1], "done": True, **({"error": error} if error else {})}
+        done = {"name": key[1], "done": True, "metadata": self.operation_metadata}
+        return {**done, **({"error": error} if error else {})}
 
     @staticmethod
     def _existing(store, key):
@@ -111,6 +114,9 @@ class TpuApi(ThreadingHTTPServer):
     def create_node(self, key, _, body):
         if key in self.nodes:
             raise ApiError("ALREADY_EXISTS", f"Resource {key[1]} already exists")
+        network = body.get("networkConfig", {})
+        if network.get("network", "default") != "default" and not network.get("subnetwork"):
+            raise ApiError("INVALID_ARGUMENT", "Subnetwork default is not in that network")
         path = f"projects/{PROJECT}/locations/{key[0]}/nodes/{key[1]}"
         node = {"metadata": {}, **body, "name": path, "id": str(next(self._ids))}
         self.nodes[key] = {**node, "state": "CREATING"}
@@ -118,6 +124,9 @@ class TpuApi(ThreadingHTTPServer):
         return self._operation(key, lambda: self._step_node(key) or failure)
 
     def _step_node(self, key):
+        if fate := self.nodes.get(key, {}).get("fate"):
+            self.nodes[key].update(fate.pop(0))
+            return
         state = self.nodes.get(key, {}).get("state")
         if state == "DELETING" or (state == "CREATING" and key[0] in self.stockouts):
             del self.nodes[key]
@@ -151,7 +160,7 @@ class TpuApi(ThreadingHTTPServer):
     def _install_keys(self, key):
         entries = self.nodes[key]["metadata"].get("ssh-keys", "").splitlines()
         keys = [entry.removeprefix("tester:") for entry in entries if entry.startswith("tester:")]
-        for host in self.hosts.get(key, ()):
+        for host in self.hosts.get(key, ()) if not self.project_has_os_login else ():
             (host.disk / "authorized_keys").write_text("\n".join(keys) + "\n")
 
     def get_node(self, key, *_):
@@ -196,7 +205,10 @@ class TpuApi(ThreadingHTTPServer):
         if key in self.queued:
             raise ApiError("ALREADY_EXISTS", f"Resource {key[1]} already exists")
         path = f"projects/{PROJECT}/locations/{key[0]}/queuedResources/{key[1]}"
-        self.queued[key] = {**body, "name": path, "state": {"state": "WAITING_FOR_RESOURCES"}}
+        for spec in body["tpu"]["nodeSpec"]:
+            if "multiNodeParams" in spec:  # v2 shows what v2alpha1 made under its own name.
+                spec["multisliceParams"] = spec.pop("multiNodeParams")
+        self.queued[key] = {**body, "name": path, "state": WAITING}
         return self._operation(key)
 
     def _nodes_of(self, key):
@@ -210,6 +222,8 @@ class TpuApi(ThreadingHTTPServer):
         seen, state = dict(queued), queued["state"]["state"]
         if state == "WAITING_FOR_RESOURCES" and key[0] in self.stockouts:
             queued["state"] = {"state": "FAILED", "failedData": {"error": STOCKOUT}}
+        elif state == "WAITING_FOR_RESOURCES" and self.held_in_line and "queueingPolicy" in queued:
+            queued["state"] = {"state": "FAILED", "failedData": {"error": {"code": 4}}}
         elif state == "WAITING_FOR_RESOURCES" and not self.held_in_line:
             queued["state"] = {"state": "PROVISIONING"}
             for node_key, node in self._nodes_of(key).items():
@@ -255,6 +269,13 @@ class TpuApi(ThreadingHTTPServer):
                 self.queued[key[0], name]["state"] = state
             self.power_off(key)
 
+    def take_back(self, key):
+        """As a spot v6e was seen to go: unhealthy while READY, then deleted, and never PREEMPTED."""
+        with self.lock:
+            self.nodes[key]["health"] = "UNHEALTHY_MAINTENANCE"
+            self.nodes[key]["fate"] = [{}, {}, {"state": "DELETING"}]
+            self.power_off(key)
+
     def power_off(self, key):
         for host in self.hosts.pop(key, ()):
             host.kill()
@@ -265,12 +286,14 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         url = urlsplit(self.path)
         place = re.fullmatch(
-            rf"/v2/projects/{PROJECT}/locations/([^/]+)/(\w+)/?([^:]*):?(\w*)", url.path
+            rf"/v2(?:alpha1)?/projects/{PROJECT}/locations/([^/]+)/(\w+)/?([^:]*):?(\w*)", url.path
         )
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
         try:
             if not place:
                 raise ApiError("PERMISSION_DENIED", "Permission denied on resource project")
+            if "provisioningModel" in body and "alpha" not in url.path:
+                raise ApiError("INVALID_ARGUMENT", "Unknown name provisioningModel")
             query = dict(parse_qsl(url.query))
             code, text = 200, self.server.answer(self.command, *place.groups(), query, body)
         except ApiError as error:

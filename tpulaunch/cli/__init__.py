@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import importlib.util
 import os
 import sys
@@ -22,6 +24,7 @@ COMMANDS = {
     "ps": ("runs", "list runs"),
     "logs": ("runs", "print a run's output"),
     "stop": ("runs", "stop a run"),
+    "fetch": ("fetch", "bring a run's results back from its hosts"),
     "tpu create": ("cloud", "create a Cloud TPU, and wait until it is ready"),
     "tpu list": ("cloud", "list Cloud TPUs, and the state of the job on each"),
     "tpu delete": ("cloud", "delete a Cloud TPU"),
@@ -29,11 +32,16 @@ COMMANDS = {
     "jobset": ("render", "print a Kubernetes JobSet that runs a script on GKE"),
     "completion": ("completion", "print a script that completes commands and options"),
 }
+_FIXES = {
+    errno.ENOSPC: "Free some space, and repeat the command.",
+    errno.EMFILE: "Raise the limit, as with `ulimit -n 4096`.",
+    errno.ELOOP: "Remove the link that leads to itself.",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    _fill_closed_streams()
     try:
+        _fill_closed_streams()
         status = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except LaunchError as error:
@@ -42,9 +50,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Else Python complains as it exits.
+        _drop_output()
         return 141
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        fix = _FIXES.get(error.errno or 0, "Mend that, and repeat the command.")
+        with contextlib.suppress(OSError):
+            print(f"tpulaunch: error: {error.strerror or error}{where}. {fix}", file=sys.stderr)
+        _drop_output()
+        return 2
     return status
+
+
+def _drop_output() -> None:
+    """If it cannot be written, or Python would complain as it exits."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def _fill_closed_streams() -> None:
@@ -54,7 +77,9 @@ def _fill_closed_streams() -> None:
         setattr(sys, ("stdin", "stdout", "stderr")[fd], open(fd, "w" if fd else "r"))  # noqa: SIM115
     os.close(fd)
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
-        reconfigure(errors="surrogateescape")
+        reconfigure(
+            errors="surrogateescape" if sys.stdout.encoding == "utf-8" else "backslashreplace"
+        )
 
 
 def _dispatch(words: list[str]) -> int:

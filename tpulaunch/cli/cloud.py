@@ -10,6 +10,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from tpulaunch.cli import many_hosts
 from tpulaunch.cli.runs import print_table
@@ -88,10 +89,15 @@ def _working_on(
             say(line)
 
 
-def _interruptibly(name: str, settings: Settings, work: Callable[[Provider], None]) -> int:
+def _interruptibly(
+    name: str,
+    settings: Settings,
+    work: Callable[[Provider], None],
+    say: Callable[[str], None] = _say,
+) -> int:
     stop, service = StopRequests(), Service(settings)
     with contextlib.suppress(Stopped), stop.listening():
-        with _working_on(name, settings, service, stop, _say) as provider:
+        with _working_on(name, settings, service, stop, say) as provider:
             work(provider)
         return 0
     return 128 + (stop.signal or 0)
@@ -105,8 +111,8 @@ def _spec(
     metadata: Mapping[str, str],
 ) -> TpuSpec:
     spec = TpuSpec(name, kind, options.tpu, settings, metadata, isinstance(options, RunOptions))
-    if spec.warning:
-        _say(spec.warning)
+    for warning in spec.warnings():
+        _say(f"warning: {warning}")
     key = "<your key>" if options.dry_run else Key.of(settings.user, os.environ).entry
     return dataclasses.replace(spec, metadata={**metadata, "ssh-keys": key})
 
@@ -195,6 +201,19 @@ def delete(options: DeleteOptions, operands: list[str]) -> int:
             provider.entry.forget()
 
     return _interruptibly(name, settings, work)
+
+
+def delete_pending(tpu: Mapping[str, Any], say: Callable[[str], None]) -> int:
+    """The `--delete-after` of a run whose client did not get so far."""
+
+    def work(provider: Provider) -> None:
+        with provider.entry.held():
+            found = provider.find()
+            if found and found.ids == tpu["nodes"]:  # Else another has its name now.
+                provider.delete_own(found)
+
+    settings = Settings.read(PlaceOptions(tpu["zone"], tpu["project"]), os.environ)
+    return _interruptibly(tpu["name"], settings, work, say)
 
 
 def run_on_tpu(options: RunOptions, target: str, as_module: bool, args: list[str]) -> int:

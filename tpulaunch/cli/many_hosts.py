@@ -17,11 +17,12 @@ from tpulaunch.model.outcome import Outcome
 from tpulaunch.options.fields import as_flags, chosen
 from tpulaunch.options.groups import RunOptions
 from tpulaunch.ranges import count
-from tpulaunch.redact import Redactor, redact_args
+from tpulaunch.redact import redact_args
 from tpulaunch.remote.fanout import Request
+from tpulaunch.remote.host_list import read_hosts
 from tpulaunch.remote.run import RemoteRun, rehearsal_of
 from tpulaunch.remote.snapshot import Snapshot
-from tpulaunch.remote.ssh import Transport, read_hosts
+from tpulaunch.remote.ssh import Transport
 from tpulaunch.supervise.console import Screen
 
 MAX_REHEARSED_HOSTS = 16
@@ -115,8 +116,7 @@ def print_dry_run(request: Request, facts: dict[str, object]) -> None:
             ["tpulaunch", "run", *words, request.target, *redact_args(request.args)]
         ),
     }
-    args = [*request.args, *options.job.restart_args]
-    facts = Redactor({**os.environ, **options.job.env}, args).data(facts)
+    facts = request.redactor(os.environ).data(facts)
     if options.json:
         print(json.dumps(facts, indent=2))
         return

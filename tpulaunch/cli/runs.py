@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -22,7 +23,8 @@ from tpulaunch.options.readers import read_ranks
 from tpulaunch.records import logfile
 from tpulaunch.records.folders import runs_folder
 from tpulaunch.records.store import Record, find_record, list_records
-from tpulaunch.remote.run import rank_logs
+from tpulaunch.remote.hosts import Unreachable
+from tpulaunch.remote.run import rank_logs, reminder_of
 from tpulaunch.supervise.console import SharedOutput, Writer
 
 _RECENT = 20
@@ -56,6 +58,8 @@ def ps(options: PsOptions, _: list[str]) -> int:
                 runs.append({**record.summary(), "state": state})
             elif options.all or age < _RECENT or record.is_running():
                 runs.append(record.summary())
+            if not record.is_running():
+                _remind(record)
         except LaunchError as error:
             print(f"tpulaunch: warning: {error}", file=sys.stderr)
     startup = status.read()
@@ -69,6 +73,12 @@ def ps(options: PsOptions, _: list[str]) -> int:
         runs.insert(0, {**startup, **shown, "status": None})
     print_table([("RUN", "STATE", "STARTED", "COMMAND"), *map(_row, runs)])
     return 0
+
+
+def _remind(record: Record) -> None:
+    with contextlib.suppress(LaunchError):
+        if reminder := reminder_of(record):
+            print(f"tpulaunch: {reminder}", file=sys.stderr)
 
 
 def _row(run: dict[str, Any]) -> tuple[str, ...]:
@@ -94,6 +104,7 @@ def logs(options: LogsOptions, operands: list[str]) -> int:
             _print_logs(record, folder, options)
     elif record.is_unattended() or (run.get("transcript_incomplete") and run.get("remote")):
         remote_runs.logs(record, options.follow)
+        _remind(record)
     else:
         _print_logs(record, record.folder, options)
     return 0
@@ -140,6 +151,7 @@ def stop(options: StopOptions, operands: list[str]) -> int:
     was_running = record.is_running() or record.is_unattended()
     if record.is_unattended():
         remote_runs.stop(record)
+        _remind(record)
     elif was_running:
         try:
             record.ask_to_stop()
@@ -147,6 +159,8 @@ def stop(options: StopOptions, operands: list[str]) -> int:
             raise LaunchError(f"Cannot write to {record.folder}: {error.strerror}.") from None
     while record.is_running():
         time.sleep(0.05)
+    if record.is_unattended():
+        raise Unreachable(f"Run {record.id} may still be running. Try again when its hosts answer.")
     if not options.quiet:
         happened = "stopped" if was_running else "had already ended"
         print(

@@ -17,6 +17,10 @@ from tpulaunch.records.folders import cloud_folder
 from tpulaunch.rendezvous.protocol import silence_limit
 
 _PATIENCE_WITH_UPDATES = 300.0
+_FOR_OS_LOGIN = (
+    "Pass --ssh-config with a file that gives your User "
+    "(`gcloud compute os-login describe-profile`) and IdentityFile."
+)
 
 
 @dataclass(frozen=True)
@@ -46,11 +50,21 @@ def _keygen(*arguments: str) -> str:
     return output.decode().strip()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Access:
     provider: Provider
     options: RunOptions
     key: Key
+    _has_explained: bool = False
+
+    def explain_denial(self, waited: float) -> None:
+        """The project's setting is not in this API, and it applies where the node has none."""
+        if waited > silence_limit() and not self._has_explained:
+            self._has_explained = True
+            self.provider.say(
+                "warning: the hosts still refuse the ssh key. If the project has OS Login on, they "
+                f"ignore it. {_FOR_OS_LOGIN}"
+            )
 
     def arrange(self, tpu: Tpu, config: Path) -> list[str]:
         """Write an ssh config, and return the names that it gives to the workers."""
@@ -83,10 +97,7 @@ class Access:
         if node.metadata.get("enable-oslogin", "").upper() == "TRUE":
             if self.options.fanout.ssh_config:
                 return
-            raise LaunchError(
-                f"{node.name} uses OS Login. Pass --ssh-config with a file that gives your User "
-                "(`gcloud compute os-login describe-profile`) and IdentityFile."
-            )
+            raise LaunchError(f"{node.name} uses OS Login. {_FOR_OS_LOGIN}")
         service, wait = self.provider.service, self.provider.wait()
         operation = None
         while self.key.entry not in (keys := node.metadata.get("ssh-keys", "").splitlines()):

@@ -20,20 +20,21 @@ from tpulaunch.errors import LaunchError
 from tpulaunch.model.outcome import HOST_LOST, FailureKind, Outcome, State
 from tpulaunch.remote.fanout import Fanout
 from tpulaunch.remote.hosts import Unreachable
-from tpulaunch.remote.run import RemoteRun
+from tpulaunch.remote.results import Results, other_work
+from tpulaunch.remote.run import RemoteRun, reconnect
 from tpulaunch.remote.ssh import SSH_FAILED, Transport
 from tpulaunch.rendezvous.protocol import silence_limit
 from tpulaunch.supervise.stopping import StopRequests
 
 _PATIENCE_WITH_SSH = 300.0  # A new VM refuses keys for a while.
-_PATIENCE_FOR_MAINTENANCE = 600.0
+_PATIENCE_FOR_MAINTENANCE = 4500.0  # Its notice can come an hour ahead.
 
 
 class Lifecycle:
     def __init__(self, run: RemoteRun, provider: Provider, access: Access, spec: TpuSpec | None):
         self._run, self._provider, self._access, self._spec = run, provider, access, spec
         self._options, self._say = run.request.options, run.console.say
-        self._holds_results = False  # Whether the TPU has something that is not safely here.
+        self._reason_to_keep: str | None = None  # In spite of --delete-after.
 
     def run(self) -> Outcome:
         self._check_and_warn()
@@ -67,6 +68,10 @@ class Lifecycle:
                 f"--delete-after is only for a TPU that you made with tpulaunch, and the labels of "
                 f"{tpu} do not say so. Drop it."
             )
+        if tpu and tpu.ids and not tpu.is_dead and tpu.state not in ("CREATING", "PROVISIONING"):
+            self._reason_to_keep = (
+                "it was there before, and its hosts have not said that it is idle"
+            )
         if self._spec and (options.tpu.spot or (tpu and tpu.head.spot)):
             self._say(
                 "a preempted TPU is replaced by one with blank disks: only outside storage, such as "
@@ -81,7 +86,8 @@ class Lifecycle:
             if not loss:
                 return outcome
             preemptions += 1
-            self._holds_results = False
+            if loss != "maintenance":
+                self._reason_to_keep = None
             self._run.leave_hosts()
             self._provider.entry.release_run()
             if loss == "deletion":
@@ -108,22 +114,35 @@ class Lifecycle:
     def _launch_on(self, tpu: Tpu, restarted: bool) -> tuple[Outcome, str | None]:
         """The outcome, and the loss of the TPU that explains it, if one does."""
         run, entry = self._run, self._provider.entry
+        place = {"project": self._provider.settings.project, "zone": tpu.zone, "nodes": tpu.ids}
+        deletion = {"name": tpu.name, **place} if self._options.cloud.delete_after else None
         try:
             config = run.record.folder / "ssh_config"
             hosts = self._access.arrange(tpu, config)
             earlier = takeover.take_over(run, self._provider, tpu, hosts, str(config))
-            transport = Transport(str(config), _PATIENCE_WITH_SSH)
+            transport = Transport(str(config), _PATIENCE_WITH_SSH, self._access.explain_denial)
             with run.on_hosts(hosts, transport, earlier) as fanout, self._watching(tpu, fanout):
                 takeover.note(run, entry, tpu)
-                request = replace(run.request, restarted=restarted)
-                outcome = fanout.watch() if earlier else fanout.launch(request)
+                run.set_pending(fetch=True, delete=deletion)
+                outcome = self._start(fanout, bool(earlier), restarted)
+                if fanout.has_started:
+                    self._reason_to_keep = "its results have not been fetched"
                 suspect, notice = _may_be_a_loss(outcome, fanout), fanout.notice
                 if outcome.state is not State.DETACHED and not (suspect and fanout.is_going_down):
                     outcome = self._collect(fanout, outcome)
-                    entry.note(launch=None, for_a_run=False)
         except (Unreachable, Refusal) as error:
             outcome, suspect, notice = Outcome.refused(error), True, None
         return outcome, self._confirm_loss(tpu, notice) if suspect else None
+
+    def _start(self, fanout: Fanout, takes_over: bool, restarted: bool) -> Outcome:
+        if takes_over:
+            return fanout.watch()
+        try:
+            return fanout.launch(replace(self._run.request, restarted=restarted))
+        except Unreachable:
+            raise
+        except LaunchError as error:
+            return Outcome.refused(error)
 
     @contextlib.contextmanager
     def _watching(self, tpu: Tpu, fanout: Fanout) -> Iterator[None]:
@@ -166,33 +185,39 @@ class Lifecycle:
         return loss or notice
 
     def _collect(self, fanout: Fanout, outcome: Outcome) -> Outcome:
-        if not fanout.has_started:
-            return outcome
-        deletes, self._holds_results = self._options.cloud.delete_after, True
-        # A job that failed early has made nothing to fetch. One that succeeded should have.
-        safe = fanout.fetch(
-            self._options.fanout.fetch, Path.cwd(), required=outcome.succeeded and deletes
-        )
-        if deletes:
-            safe &= fanout.save_rank_logs(self._run.record.folder)
-        self._holds_results = not safe
-        return replace(outcome, status=outcome.status or (0 if safe else SSH_FAILED))
+        run, entry = self._run, self._provider.entry
+        if not self._options.cloud.delete_after:
+            outcome = run.collect(fanout, outcome)
+            is_back = not run.record.read()["pending"]
+        elif not fanout.has_started:
+            with reconnect(run.record) as group:  # The first connections may be busy, or refused.
+                self._reason_to_keep, is_back = other_work(group, self._reason_to_keep), True
+        else:
+            results = Results(fanout.group, run.console, Path.cwd())
+            results.fetch(self._options.fanout.fetch)
+            unsafe = results.secure(run.record.folder, expects_all=outcome.succeeded)
+            self._reason_to_keep, is_back = unsafe or other_work(fanout.group), not unsafe
+            outcome = replace(outcome, status=outcome.status or (0 if is_back else SSH_FAILED))
+        if is_back:  # Else a repeated command fetches, and does not run the job again.
+            entry.note(launch=None, for_a_run=False)
+        return outcome
 
     def _delete_after(self) -> None:
         tpu = self._provider.find()
         if not tpu or not tpu.belongs_to(self._provider.settings.user):
             return
-        in_use = self._provider.entry.read().get("launch")
-        if (self._holds_results or in_use) and not tpu.is_dead:
-            self._say(f"keeping {tpu}: not everything on it is safely back")
+        if self._reason_to_keep and not tpu.is_dead:
+            self._say(f"keeping {tpu}: {self._reason_to_keep}")
             return
-        self._run.leave_hosts()
         self._provider.delete(tpu)
+        self._run.leave_hosts()
 
 
 def _may_be_a_loss(outcome: Outcome, fanout: Fanout) -> bool:
     """If every host lived to report a failure, it was the job's own."""
     if outcome.state in (State.SUCCEEDED, State.DETACHED):
+        return False
+    if outcome.state is State.REFUSED and not fanout.has_started:
         return False
     was_stopped = outcome.state is State.INTERRUPTED or outcome.status == 128 + signal.SIGTERM
     return was_stopped or outcome.kind is FailureKind.HOST_LOST or not fanout.all_reported

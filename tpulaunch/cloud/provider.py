@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 from tpulaunch.cloud.ledger import LedgerEntry
 from tpulaunch.cloud.refusals import Refusal, Why
@@ -15,11 +17,15 @@ from tpulaunch.cloud.waiting import Wait, duration
 from tpulaunch.errors import LaunchError
 from tpulaunch.supervise.stopping import StopRequests
 
+T = TypeVar("T")
+
 _IN_LINE = ("ACCEPTED", "WAITING_FOR_RESOURCES")
 _PATIENCE_IN_ONE_LINE = 600.0  # Where there are other zones to try.
 _PATIENCE_WITH_A_NODE = 3600.0
 _PATIENCE_TO_APPEAR = 20.0
+_PATIENCE_WITH_THE_API = 600.0
 _LONGEST_BACK_OFF = 300.0
+_WORTH_REPEATING = (Why.BUSY, Why.INTERNAL, Why.NOT_FOUND, Why.UNAVAILABLE, Why.RATE_LIMITED)
 
 
 @dataclass
@@ -33,6 +39,21 @@ class Provider:
 
     def wait(self, outlasts_stop: bool = False) -> Wait:
         return Wait(self.stop, self.say, self.service.clock, outlasts_stop)
+
+    def _patiently(self, request: Callable[[], T], money_is_at_stake: bool = False) -> T:
+        """Outlasts a rate limit; and an outage too, if giving up could leave a TPU behind."""
+        wait = self.wait(outlasts_stop=money_is_at_stake and bool(self.stop.signal))
+        while True:
+            try:
+                return request()
+            except Refusal as refusal:
+                is_outage = refusal.why is Why.UNAVAILABLE and money_is_at_stake
+                if wait.elapsed > _PATIENCE_WITH_THE_API or not (
+                    is_outage or refusal.why is Why.RATE_LIMITED
+                ):
+                    raise
+                wait.show(f"{refusal.why.value.partition('. ')[0]}; still trying")
+            wait.pause(15)
 
     @property
     def zones(self) -> tuple[str, ...]:
@@ -55,7 +76,7 @@ class Provider:
 
     def _look_in(self, zone: str) -> Tpu | None:
         try:
-            return self.service.find(zone, self.name)
+            return self._patiently(partial(self.service.find, zone, self.name))
         except Refusal as refusal:
             if refusal.why is not Why.NOT_OFFERED:
                 raise
@@ -76,7 +97,10 @@ class Provider:
             if ready := self._try_zones(spec, refusals, tpu if tpu and not tpu.is_dead else None):
                 return ready
             tpu, report = None, "\n".join(f"{zone}: {each}" for zone, each in refusals.items())
-            if not (patient and any(refusal.may_pass for refusal in refusals.values())):
+            has_expired = 0 < spec.options.queue_expiry < wait.elapsed
+            if has_expired or not (
+                patient and any(refusal.may_pass for refusal in refusals.values())
+            ):
                 raise LaunchError(report)
             wait.show(f"no zone can give {self.name} now; still trying")
             wait.pause(back_off)
@@ -100,6 +124,8 @@ class Provider:
                 # After any other refusal a TPU may yet appear here, so no other zone is tried.
                 if not refusal.is_local:
                     raise
+                if refusal.why is Why.NO_RESERVATION and not spec.is_reserved:
+                    refusal = Refusal(Why.STOCKOUT, refusal.said)  # Google words some that way.
                 refusals[zone] = refusal
                 self.say(f"{zone}: {refusal.why.value.partition('. ')[0]}")
             if leftover := self._look_in(zone):
@@ -111,7 +137,7 @@ class Provider:
         """The operation, or None if the TPU turns out to be there already."""
         self.say(f"asking for a {spec.kind} in {zone}")
         try:
-            return self.service.begin(spec.call(zone))
+            return self._patiently(partial(self.service.begin, spec.call(zone)))
         except Refusal as refusal:
             # A repeated request may be refused for the very quota that the first one took.
             if refusal.why is Why.EXISTS or (refusal.is_local and self._look_in(zone)):
@@ -123,9 +149,9 @@ class Provider:
     ) -> Tpu:
         wait, tpu = self.wait(), None
         while True:
-            if operation and self.service.is_done(operation):
+            if operation and self._patiently(partial(self.service.is_done, operation), True):
                 operation = None
-            before, tpu = tpu, self.service.find(zone, self.name)
+            before, tpu = tpu, self._look_again(zone, self.name)
             # A node also goes when its creation fails. Only a person deletes a queued resource.
             if before and before.queued and (not tpu or tpu.was_deleted):
                 raise LaunchError(f"{before} was deleted while this command waited for it.")
@@ -138,6 +164,9 @@ class Provider:
             elif not operation and (before or wait.elapsed > _PATIENCE_TO_APPEAR):
                 raise Refusal(Why.INTERNAL, f"{self.name} vanished")
             wait.pause()
+
+    def _look_again(self, zone: str, name: str) -> Tpu | None:
+        return self._patiently(partial(self.service.find, zone, name), money_is_at_stake=True)
 
     def _check_hope(self, tpu: Tpu, waited: float, has_other_zones: bool) -> None:
         if tpu.queued and tpu.queued.failure:
@@ -175,12 +204,12 @@ class Provider:
                     operation = self.service.begin(call)
             except Refusal as refusal:
                 operation = None
-                if refusal.why not in (Why.BUSY, Why.INTERNAL, Why.NOT_FOUND):
+                if refusal.why not in _WORTH_REPEATING:
                     raise
             if wait.elapsed > _PATIENCE_WITH_A_NODE:
                 raise LaunchError(f"{tpu} is still {left.state}. Try deleting it again later.")
             wait.pause()
-            left = self.service.find(tpu.zone, tpu.name)
+            left = self._look_again(tpu.zone, tpu.name)
         if self.entry.zone in (None, tpu.zone):
             self.entry.forget()
         self.say(f"deleted {tpu}")

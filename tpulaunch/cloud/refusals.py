@@ -36,6 +36,9 @@ class Why(enum.Enum):
         "Google failed to make it, which often hides a stockout. Try again, or another --zone."
     )
     UNAVAILABLE = "The Cloud TPU API is not answering. Check the network, then repeat the command."
+    RATE_LIMITED = "The project is over the API's rate limit. Repeat the command later."
+    EXPIRED = "The request was not granted in time. Try again, or give a longer --queue-expiry."
+    NO_RESERVATION = "The zone has no such reservation. Check its name, and --zone."
     BUSY = "Another change to it is under way. Repeat the command later."
     EXISTS = "It already exists. Choose another name."
     NOT_FOUND = (
@@ -51,7 +54,7 @@ _SIGNS = (
     (Why.CREDENTIALS, "UNAUTHENTICATED", ""),
     (Why.STOCKOUT, ".*", "(?i)no more capacity|insufficient (reserved )?capacity|POOL_EXHAUSTED"),
     (Why.ADDRESSES, ".*", "IN_USE_ADDRESSES"),
-    (Why.UNAVAILABLE, "RESOURCE_EXHAUSTED", "(?i)RATE_LIMIT_EXCEEDED|per minute"),
+    (Why.RATE_LIMITED, "RESOURCE_EXHAUSTED", "(?i)RATE_LIMIT_EXCEEDED|per minute"),
     (Why.QUOTA, "RESOURCE_EXHAUSTED", "(?i)quota"),
     (Why.STOCKOUT, "RESOURCE_EXHAUSTED", ""),
     (Why.PREEMPTED, ".*", "while in state PREEMPTED"),
@@ -64,6 +67,7 @@ _SIGNS = (
     (Why.NOT_OFFERED, "INVALID_ARGUMENT", "is not supported"),
     (Why.PERMISSION, "PERMISSION_DENIED", ""),
     (Why.EXISTS, "ALREADY_EXISTS", ""),
+    (Why.NO_RESERVATION, "NOT_FOUND", "(?i)reservation"),
     (Why.NOT_FOUND, "NOT_FOUND", ""),
     (Why.BUSY, "ABORTED", ""),
     (Why.INTERNAL, "INTERNAL|UNKNOWN", ""),
@@ -94,7 +98,8 @@ class Refusal(LaunchError):
     @property
     def is_local(self) -> bool:
         """Whether another zone is worth a try."""
-        return self.may_pass or self.why in (Why.QUOTA, Why.ADDRESSES, Why.NOT_OFFERED)
+        lasting = (Why.QUOTA, Why.ADDRESSES, Why.NOT_OFFERED, Why.NO_RESERVATION, Why.EXPIRED)
+        return self.may_pass or self.why in lasting
 
     @property
     def covers_region(self) -> bool:

@@ -35,6 +35,7 @@ class Node:
     metadata: Mapping[str, str]
     workers: Sequence[Worker]
     queued_resource: str
+    is_in_maintenance: bool = False  # It can be READY all the same, and refuse ssh.
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ class Tpu:
         if self.queued and self.queued.state != "ACTIVE":
             return self.queued.state
         unready = (node.state for node in self.nodes if node.state != "READY")
+        if any(node.is_in_maintenance for node in self.nodes):
+            return next(unready, "UNHEALTHY_MAINTENANCE")
         return next(unready, "READY" if len(self.nodes) == self.slices else "PROVISIONING")
 
     @property
@@ -92,10 +95,11 @@ class Tpu:
 
     @property
     def was_deleted(self) -> bool:
-        """By a person, whose wish a recovery must not undo."""
+        """By a person, whose wish a recovery must not undo. Google takes a spot node that way too."""
         if self.queued:
             return self.queued.ended_by_user or self.queued.state == "DELETING"
-        return self.state == "DELETING"
+        node = self.nodes[0]
+        return node.state == "DELETING" and not (node.spot and node.is_in_maintenance)
 
     def belongs_to(self, user: str) -> bool:
         return labels_of(user).items() <= self.head.labels.items()

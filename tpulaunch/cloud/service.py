@@ -13,6 +13,8 @@ from tpulaunch.cloud.settings import Settings
 from tpulaunch.cloud.waiting import REAL_TIME, Clock
 from tpulaunch.errors import LaunchError
 
+ALPHA_CREATE = "v2alpha1.create_queued_resource"
+_SCOPES = ("https://www.googleapis.com/auth/cloud-platform",)
 _TIMEOUT = 30.0
 _RETRY_PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0)
 # For a reply with no status in its body, such as a proxy's.
@@ -45,7 +47,7 @@ def deletion(project: str, zone: str, name: str, queued: bool) -> Call:
 class Service:
     def __init__(self, settings: Settings, clock: Clock = REAL_TIME) -> None:
         self.project, self.clock = settings.project, clock
-        self._client = _connect(settings.endpoint)
+        self._client, self._session = _connect(settings.endpoint)
 
     def _send(self, method: str, request: Mapping[str, Any]) -> Any:
         """Any request may be repeated: a create names its TPU, so a second one is refused.
@@ -57,24 +59,64 @@ class Service:
         while True:
             try:
                 with _as_refusals():
-                    reply = getattr(self._client, method)(request=request, timeout=_TIMEOUT)
-                    return list(reply) if method.startswith("list_") else reply  # Every page.
+                    return self._send_once(method, request)
             except Refusal as refusal:
                 pause = next(pauses, 0)
-                if not pause or refusal.why not in (Why.UNAVAILABLE, Why.INTERNAL):
+                if not pause or refusal.why not in (
+                    Why.UNAVAILABLE,
+                    Why.RATE_LIMITED,
+                    Why.INTERNAL,
+                ):
                     raise
             self.clock.sleep(pause)
 
-    def begin(self, call: Call) -> str:
-        """Returns the name of the operation."""
-        return str(self._send(call.method, call.request).operation.name)
+    def _send_once(self, method: str, request: Mapping[str, Any]) -> Any:
+        from google.protobuf.json_format import ParseError
+
+        # The client cannot read an operation whose metadata has a type that it does not know.
+        if method == "get_operation":
+            return self._rest("GET", f"v2/{request['name']}")
+        if method == ALPHA_CREATE:
+            query = {
+                "queuedResourceId": request["queued_resource_id"],
+                "requestId": request["request_id"],
+            }
+            place, body = (
+                f"v2alpha1/{request['parent']}/queuedResources",
+                request["queued_resource"],
+            )
+            return self._rest("POST", place, params=query, json=_as_alpha(body))["name"]
+        try:
+            reply = getattr(self._client, method)(request=request, timeout=_TIMEOUT)
+        except ParseError:
+            if method.startswith(("get_", "list_")):
+                raise
+            return None  # It was accepted, and the resource's own state will tell the rest.
+        if method.startswith("get_"):
+            return reply
+        return list(reply) if method.startswith("list_") else reply.operation.name  # Every page.
+
+    def _rest(self, verb: str, place: str, **content: Any) -> Any:
+        from google.api_core.exceptions import from_http_response
+
+        url = f"{self._client.transport.host}/{place}"
+        response = self._session.request(verb, url, timeout=_TIMEOUT, **content)
+        if not response.ok:
+            raise from_http_response(response)
+        return response.json()
+
+    def begin(self, call: Call) -> str | None:
+        """Returns the name of the operation, if it could be read."""
+        name: str | None = self._send(call.method, call.request)
+        return name
 
     def is_done(self, operation: str) -> bool:
         """Raises what the operation failed with."""
         reply = self._send("get_operation", {"name": operation})
-        if failure := _failure(reply.error):
+        error = reply.get("error", {})
+        if failure := _failure(error.get("code", 0), error.get("message", "")):
             raise failure
-        return bool(reply.done)
+        return bool(reply.get("done"))
 
     def _get(self, method: str, *place: str) -> Any:
         try:
@@ -108,7 +150,7 @@ class Service:
             [_read_node(zone, each) for each in self._send("list_nodes", parent)],
         )
 
-    def set_metadata(self, node: Node, metadata: Mapping[str, str]) -> str:
+    def set_metadata(self, node: Node, metadata: Mapping[str, str]) -> str | None:
         """Replaces all of it."""
         changed = {"name": path(self.project, node.zone, "nodes", node.name), "metadata": metadata}
         return self.begin(
@@ -123,9 +165,12 @@ class Service:
                 yield {item.key: item.value for item in worker.query_value.items}
 
 
-def _connect(endpoint: str | None) -> Any:
+def _connect(endpoint: str | None) -> tuple[Any, Any]:
+    """The client, and a session for what it cannot do."""
     try:
+        import google.auth
         from google.auth.credentials import AnonymousCredentials
+        from google.auth.transport.requests import AuthorizedSession
         from google.cloud import tpu_v2
     except ImportError:
         raise LaunchError(
@@ -133,11 +178,23 @@ def _connect(endpoint: str | None) -> Any:
         ) from None
     unencrypted = endpoint and endpoint.startswith("http://")
     with _as_refusals():
-        return tpu_v2.TpuClient(
+        credentials = AnonymousCredentials() if unencrypted else google.auth.default(_SCOPES)[0]
+        client = tpu_v2.TpuClient(
             transport="rest",
-            credentials=AnonymousCredentials() if unencrypted else None,
+            credentials=credentials,
             client_options={"api_endpoint": endpoint.rstrip("/")} if endpoint else None,
         )
+    return client, AuthorizedSession(credentials)
+
+
+def _as_alpha(queued: Mapping[str, Any]) -> dict[str, Any]:
+    """The client's v2alpha1 has no REST transport, and lacks the fields of a provisioning model."""
+    from google.cloud.tpu_v2alpha1 import QueuedResource
+    from google.protobuf.json_format import MessageToDict
+
+    known = {key: value for key, value in queued.items() if key in QueuedResource.meta.fields}
+    unknown = {key: value for key, value in queued.items() if key not in known}
+    return {**MessageToDict(QueuedResource.pb(QueuedResource(known))), **unknown}
 
 
 @contextlib.contextmanager
@@ -161,10 +218,10 @@ def _as_refusals() -> Iterator[None]:
         raise Refusal(Why.CREDENTIALS, type(error).__name__) from None
 
 
-def _failure(status: Any) -> Refusal | None:
+def _failure(code: int, message: str) -> Refusal | None:
     from google.rpc.code_pb2 import Code
 
-    return Refusal.of(Code.Name(status.code), status.message) if status.code else None
+    return Refusal.of(Code.Name(code), message) if code else None
 
 
 def _name_of(state: Any) -> str:
@@ -184,6 +241,7 @@ def _read_node(zone: str, node: Any) -> Node:
         metadata=dict(node.metadata),
         workers=[Worker(each.ip_address, each.access_config.external_ip) for each in endpoints],
         queued_resource=node.queued_resource.rpartition("/")[2],
+        is_in_maintenance=_name_of(node.health) == "UNHEALTHY_MAINTENANCE",
     )
 
 
@@ -194,14 +252,19 @@ def _read_queued(zone: str, queued: Any) -> Queued:
         count = spec.multislice_params.node_count
         node_names += [f"{prefix}-{index}" for index in range(count)] or [spec.node_id or name]
         kind, labels = spec.node.accelerator_type, dict(spec.node.labels)
+    state, error = _name_of(queued.state.state), queued.state.failed_data.error
+    failure = _failure(error.code, error.message)
+    if failure and "queueing_policy" in queued and not failure.is_local:
+        failure = Refusal(Why.EXPIRED, error.message)
     return Queued(
         zone=zone,
         name=name,
-        state=_name_of(queued.state.state),
+        state=state,
         type=kind,
         spot="spot" in queued,
         labels=labels,
         node_names=node_names,
-        ended_by_user=_name_of(queued.state.state_initiator) == "USER",
-        failure=_failure(queued.state.failed_data.error),
+        ended_by_user=state.startswith("SUSPEND")
+        and _name_of(queued.state.state_initiator) == "USER",
+        failure=failure,
     )

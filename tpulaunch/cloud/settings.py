@@ -75,7 +75,7 @@ def _gcloud_property(environ: Mapping[str, str], section: str, key: str) -> str 
 
 
 def _text(path: Path) -> str:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, ValueError):  # A damaged name may hold a NUL.
         return read_saved_text(path)
     return ""
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import hashlib
+import itertools
 import json
 import os
 import re
 import signal
 import sys
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,7 +21,10 @@ from tpulaunch import pipeline, script
 from tpulaunch.deploy import code, status
 from tpulaunch.errors import LaunchError
 from tpulaunch.files import write_whole
+from tpulaunch.host import observe
 from tpulaunch.host.guest import Guest
+from tpulaunch.host.model import Host
+from tpulaunch.model.hardware import SliceType
 from tpulaunch.model.outcome import FailureKind, State
 from tpulaunch.options.fields import build
 from tpulaunch.options.groups import JobOptions
@@ -107,12 +112,39 @@ def _past_wrapper(folder: Path, target: str) -> Path:
     return only if only.is_dir() and not others else folder
 
 
+def _await_metadata(spec: Spec) -> bool:
+    """A host boots while the others are still being made."""
+    deadline = time.monotonic() + spec.options["join_timeout"]
+    for tries in itertools.count():
+        if is_described_whole(observe(os.environ), os.environ):
+            break
+        if time.monotonic() > deadline:
+            return False
+        if not tries:
+            spec.report("waiting for the slice's metadata", busy=True)
+        time.sleep(5)
+    return True
+
+
+def is_described_whole(host: Host, environ: Mapping[str, str]) -> bool:
+    if not host.bus.functions or environ.get("TPU_SKIP_MDS_QUERY"):
+        return True
+    if not (host.metadata and host.metadata.accelerator_type):
+        return False
+    kind = SliceType.try_parse(host.metadata.accelerator_type)
+    named = [name for name in host.metadata.hostnames.split(",") if name]
+    return not kind or max(len(named), 1) * host.bus.chips >= kind.chips
+
+
 def _supervise(spec: Spec) -> int:
     guest = Guest(os.environ)
     if notice := guest.pending_notice():
         spec.report(f"waiting for {notice}", busy=True)
         while guest.pending_notice():
             time.sleep(5)
+    if not _await_metadata(spec):
+        spec.report("failed to start: the metadata does not list the slice's hosts")
+        return TRY_AGAIN
     found = script.read(spec.target, spec.args, Path.cwd(), spec.as_module, sys.path)
     with pipeline.prepare(found, build(JobOptions, spec.options)) as launch:
         run = launch.open_run(secret_names=spec.secrets, restarted=spec.started.exists())
@@ -132,7 +164,7 @@ def _supervise(spec: Spec) -> int:
         return 0 if was_stopped_here else TRY_AGAIN
     if outcome.kind is FailureKind.RENDEZVOUS:
         spec.report("failed to start: the hosts did not meet")
-        return 1
+        return TRY_AGAIN
     ending = f"failed ({outcome.status})" if outcome.status else "succeeded"
     with contextlib.suppress(OSError):
         write_whole(spec.finished, [ending.encode()])

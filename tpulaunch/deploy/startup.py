@@ -17,7 +17,7 @@ from tpulaunch.files import read_saved_text
 from tpulaunch.options.fields import chosen, group, option
 from tpulaunch.options.groups import JobOptions, SetupOptions
 from tpulaunch.options.readers import read_seconds, read_text, read_texts
-from tpulaunch.redact import redact_value
+from tpulaunch.redact import secrets_in
 from tpulaunch.remote import bundle
 
 MAX_BYTES = 256 << 10  # Of a metadata value.
@@ -40,19 +40,21 @@ class StartupOptions:
     apt: tuple[str, ...] = option((), read_texts, "PACKAGE", "install it first; repeats")
     secret: tuple[str, ...] = option(
         (), read_texts, "VARIABLE=ID", "set a variable from Secret Manager; repeats")
+    not_secret: tuple[str, ...] = option(
+        (), read_texts, "NAME", "this argument or variable only looks like a secret; repeats")
 # fmt: on
 
 
 def render(options: StartupOptions, target: str, as_module: bool, args: Sequence[str]) -> str:
     _check(options, target, as_module)
-    texts = [
-        options.code or "",
-        options.setup.requirements or "",
-        *(options.setup.setup or "").split(),
-    ]
-    words = [*texts, target, *args, *options.job.restart_args]
+    places = (options.code, options.setup.requirements, options.setup.setup)
+    named = dict(zip(("--code", "--requirements", "--setup"), map(str, places), strict=True))
     templates.refuse_secrets(
-        options.job.env, words, "a VM's metadata is readable by others", _SAFE_WAY
+        {**options.job.env, **named},
+        [target, *args, *options.job.restart_args],
+        options.not_secret,
+        "a VM's metadata is readable by others",
+        _SAFE_WAY,
     )
 
     passed = {**chosen(options.job), "join_timeout": options.join_timeout}
@@ -100,8 +102,8 @@ def _check(options: StartupOptions, target: str, as_module: bool) -> None:
     if not all(re.fullmatch(r"[a-z0-9][a-z0-9+.-]*", package) for package in options.apt):
         raise LaunchError("--apt takes one package's name, such as ffmpeg. Repeat it for more.")
     for entry in options.secret:
-        well_formed = re.fullmatch(r"[A-Za-z_]\w*=\w[\w-]{0,254}", entry, re.ASCII)
-        if not well_formed or redact_value("", entry) != entry:
+        well_formed = re.fullmatch(r"[A-Za-z_]\w*=(\w[\w-]{0,254})", entry, re.ASCII)
+        if not well_formed or any(secrets_in(well_formed[1])):
             raise LaunchError("--secret takes VARIABLE=ID, with the secret's id and not its value.")
     if options.ref and (not is_git(code) or options.ref.startswith("-")):
         raise LaunchError("--ref takes a branch, tag or commit of the git URL in --code.")

@@ -6,20 +6,27 @@ import re
 from collections.abc import Mapping, Sequence
 
 from tpulaunch.errors import LaunchError
-from tpulaunch.redact import HIDDEN, redact_args, redact_value
+from tpulaunch.redact import named_values, redact_value
 from tpulaunch.remote.bundle import TEMPLATES
+
+_SLOT = re.compile(r"@@(\w+)@@")
 
 
 def render(name: str, /, **values: object) -> str:
+    """A line whose value is None is left out."""
+    lines = (TEMPLATES / name).read_text().splitlines(keepends=True)
+    kept = (line for line in lines if all(values[slot] is not None for slot in _SLOT.findall(line)))
     # One pass, so that a value which looks like a placeholder stays as it is.
-    return re.sub(r"@@(\w+)@@", lambda slot: str(values[slot[1]]), (TEMPLATES / name).read_text())
+    return _SLOT.sub(lambda slot: str(values[slot[1]]), "".join(kept))
 
 
-def refuse_secrets(env: Mapping[str, str], words: Sequence[str], why: str, safe_way: str) -> None:
-    names = [f"--env {name}" for name, value in env.items() if redact_value(name, value) != value]
-    hidden = redact_args(words)
-    for position, word in enumerate(hidden):
-        if word != words[position]:
-            names.append(hidden[position - 1] if word == HIDDEN and position else word)
-    if names:
-        raise LaunchError(f"{names[0]:.100} looks like a secret, and {why}. {safe_way}")
+def refuse_secrets(
+    env: Mapping[str, str], words: Sequence[str], exempt: Sequence[str], why: str, safe_way: str
+) -> None:
+    for name, value in (*env.items(), *named_values(words)):
+        hidden, label = redact_value(name, value), name.lstrip("-") or "arguments"
+        if hidden != value and label not in (each.lstrip("-") for each in exempt):
+            raise LaunchError(
+                f"{name or hidden:.100} looks like a secret, and {why}. {safe_way} If it is none, "
+                f"add --not-secret {label}."
+            )

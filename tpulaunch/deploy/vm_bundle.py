@@ -3,6 +3,7 @@
 import ast
 import functools
 import io
+import lzma
 import tokenize
 
 from tpulaunch.remote import bundle
@@ -16,12 +17,13 @@ _LEFT_OUT = tuple(
         "diagnose/page.py", "notebook/magic.py",
     )
 )  # fmt: skip
+_SMALLEST = {"preset": 6 | lzma.PRESET_EXTREME, "pb": 0, "lc": 4}
 
 
 @functools.cache
 def archive() -> bytes:
     needed = {k: v for k, v in bundle.sources().items() if not k.startswith(_LEFT_OUT)}
-    return bundle.pack({name: without_prose(source) for name, source in needed.items()})
+    return bundle.pack({name: without_prose(source) for name, source in needed.items()}, _SMALLEST)
 
 
 def without_prose(source: bytes) -> bytes:

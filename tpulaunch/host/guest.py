@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import threading
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from tpulaunch.host import metadata
 
@@ -13,8 +15,17 @@ STATUS_KEY = "tpulaunch/status"
 _POLL = 1.0  # A preemption leaves about 30 s.
 
 
+def is_on_compute_engine(environ: Mapping[str, str]) -> bool:
+    """Known without the network, so that no other machine is made to ask for Google's server."""
+    with contextlib.suppress(OSError):
+        if "Google" in Path("/sys/class/dmi/id/product_name").read_text():
+            return True
+    return bool(metadata.server_address(environ))
+
+
 class Guest:
-    def __init__(self, environ: Mapping[str, str]) -> None:
+    def __init__(self, environ: Mapping[str, str], publishes: bool = True) -> None:
+        self._publishes = publishes
         default = None if environ.get("TPU_SKIP_MDS_QUERY") else metadata.DEFAULT_SERVER
         self._server = metadata.server_address(environ) or default
         self.notice: str | None = None  # The first that `watch` has seen.
@@ -24,7 +35,7 @@ class Guest:
         import http.client
 
         with contextlib.suppress(OSError, ValueError, http.client.HTTPException):
-            if self._server:
+            if self._server and self._publishes:
                 connection = http.client.HTTPConnection(self._server, timeout=metadata.TIMEOUT)
                 path = f"{metadata.INSTANCE}guest-attributes/{STATUS_KEY}"
                 connection.request("PUT", path, status.encode(errors="replace"), metadata.HEADERS)
@@ -36,13 +47,23 @@ class Guest:
         preempted, event = metadata.read_keys(self._server, ["preempted", "maintenance-event"])
         if preempted == "TRUE":
             return "preemption"
-        return "maintenance" if event not in ("", "NONE") else None
+        return "maintenance" if event.startswith("TERMINATE") else None  # A migration is live.
+
+    def _maintenance_has_begun(self) -> bool:
+        """It is announced days ahead as PENDING, which is no reason to stop."""
+        replies = self._server and metadata.read_keys(
+            self._server, ["upcoming-maintenance?alt=json"]
+        )
+        return bool(replies and re.search(r'(?i)status"\s*:\s*"ONGOING', replies[0]))
 
     def watch(self, on_notice: Callable[[], None]) -> None:
         def poll() -> None:
+            is_left_over = self._maintenance_has_begun()  # From before the VM came back.
             while not (notice := self.pending_notice()):
+                if self._maintenance_has_begun() and not is_left_over:
+                    break
                 time.sleep(_POLL)
-            self.notice = notice
+            self.notice = notice or "maintenance"
             on_notice()
 
         threading.Thread(target=poll, daemon=True).start()

@@ -100,6 +100,14 @@ class Failed(Event, kept=True):
     traceback: str
 
 
+class InHandler(Event):
+    """The answer to QUERY_SIGNAL of a process in its handler for SIGTERM or for its exit."""
+
+
+class HandlersDone(Event):
+    """All that is left of its exit is the unloading of libraries."""
+
+
 class Abandoned(Event):
     """The driver is leaving because a rank has failed."""
 

@@ -13,12 +13,12 @@ _EXCLUSIVE = (
     "--chips --debug",
     "--debug --detach",
     "--debug --hang-timeout",
-    "--spot --reserved",
-    "--spot --reservation",
+    "--spot --reserved --flex-start",
+    "--spot --reservation --flex-start",
 )
 _CREATING = (
     "--spot --reserved --reservation --queued --slices --runtime-version --service-account "
-    "--network --subnetwork"
+    "--network --subnetwork --calendar --flex-start --queue-expiry --tag --data-disk"
 )
 # Some options; those of which they need one, in a command that has them; and how to say so.
 _NEEDS = (
@@ -33,6 +33,7 @@ _NEEDS = (
         "--tpu NAME",
     ),
     (_CREATING, "--create", "--create TYPE"),
+    ("--calendar", "--reservation", "--reservation NAME"),
 )
 
 

@@ -59,7 +59,7 @@ class JobOptions:
     hang_timeout: float = option(
         0.0, read_seconds, "SECONDS", "after this long a silence, show every stack and fail")
     grace: float | None = option(
-        None, read_seconds, "SECONDS", "time to checkpoint (default 30; after a failure, 1)")
+        None, read_seconds, "SECONDS", "time to checkpoint, after a stop or a failure (default 30)")
 
     this_host_only: bool = switch("use this host of a pod alone")
     join_timeout: float = option(
@@ -103,14 +103,21 @@ class TpuOptions:
 
     spot: bool = switch("cheaper, and may be preempted")
     reserved: bool = switch("from the project's reservation")
-    reservation: str | None = option(None, read_text, "NAME", "from this reservation")
+    reservation: str | None = option(None, read_text, "NAME|PATH", "from this reservation")
+    calendar: bool = switch("that reservation is in calendar mode")
+    flex_start: float = option(
+        0.0, read_seconds, "TIME", "wait in line, then have it for this long: up to 168h")
     queued: bool = switch("wait in line for capacity")
+    queue_expiry: float = option(0.0, read_seconds, "TIME", "leave the line after this long")
     slices: int = option(1, read_positive, "N", "how many slices (default 1)")
     runtime_version: str | None = option(
         None, read_text, "IMAGE", "(default: the generation's own)")
     service_account: str | None = option(None, read_text, "EMAIL", "the VMs' identity")
     network: str | None = option(None, read_text, "NAME", "the VMs' network")
     subnetwork: str | None = option(None, read_text, "NAME", "the VMs' subnetwork")
+    tag: tuple[str, ...] = option((), read_texts, "TAG", "a network tag; repeats")
+    data_disk: tuple[str, ...] = option(
+        (), read_texts, "NAME[:ro]", "attach this existing disk; repeats")
     internal_ip: bool = switch("no external addresses; connect to the internal ones")
     iap: bool = switch("no external addresses; connect through Identity-Aware Proxy")
 

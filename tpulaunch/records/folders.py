@@ -10,12 +10,14 @@ from pathlib import Path
 from tpulaunch.files import files_under
 
 MAX_CACHE_BYTES = 8 << 30
+_NO_HOME = f"{os.devnull}/no home folder"  # Nothing can be made there, and the error says why.
 
 
 def _folder(environ: Mapping[str, str], name: str, xdg: str, default: str) -> Path:
     if home := environ.get("TPULAUNCH_HOME"):
         return Path(home).absolute() / name
-    base = environ.get(xdg) or os.path.join(environ.get("HOME") or os.path.expanduser("~"), default)
+    home = environ.get("HOME") or os.path.expanduser("~")
+    base = environ.get(xdg) or os.path.join(home if os.path.isabs(home) else _NO_HOME, default)
     return Path(base).absolute() / "tpulaunch" / name
 
 

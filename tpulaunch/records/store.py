@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import json
 import os
+import shlex
 import shutil
 import time
 from collections.abc import Mapping
@@ -20,10 +21,21 @@ from tpulaunch.files import files_under, is_locked, open_private
 FORMAT = 1
 MAX_RUNS = 100
 MAX_BYTES = 4 << 30
+_PLACE = {"hosts", "ssh_config", "job", "folder"}
+_PARTS = {"outcome": {"state", "status"}, "remote": _PLACE, "rehearsal": _PLACE, "pending": set()}
 
 
 def timestamp() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="microseconds")
+
+
+def _check_values(run: Any) -> None:
+    """Those that the commands rely on."""
+    datetime.fromisoformat(run["started"])
+    shlex.join(run["command"])
+    for key, needed in _PARTS.items():
+        if (part := run.get(key)) and not (isinstance(part, dict) and needed <= part.keys()):
+            raise ValueError(f"its {key} is damaged")
 
 
 @dataclass(frozen=True)
@@ -53,7 +65,8 @@ class Record:
                 raise LaunchError(f"Run {self.id} was recorded by a newer tpulaunch. Upgrade.")
             if missing := {"started", "command", "outcome", "attempts"} - data.keys():
                 raise ValueError(f"no {min(missing)}")
-        except (OSError, ValueError, KeyError, TypeError) as error:
+            _check_values(data)
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise LaunchError(f"Cannot read {path} ({error}). Its logs lie beside it.") from None
         return dict(data)
 
@@ -68,6 +81,13 @@ class Record:
                 not self.is_running() and (run := self.read()).get("remote") and not run["outcome"]
             )
         return False
+
+    def is_needed(self) -> bool:
+        """To reach a job, or results that have not been fetched."""
+        with contextlib.suppress(LaunchError):
+            if (run := self.read()).get("remote") and run.get("pending"):
+                return True
+        return self.is_running() or self.is_unattended()
 
     def amend(self, **fields: Any) -> None:
         with contextlib.suppress(OSError):
@@ -159,5 +179,5 @@ def prune(runs: Path, max_runs: int = MAX_RUNS, max_bytes: int = MAX_BYTES) -> N
     for age, record in enumerate(reversed(list_records(runs))):
         total += sum(status.st_size for _, status in files_under(record.folder))
         beyond = age and (age >= max_runs or total > max_bytes)
-        if beyond and not record.is_running() and not record.is_unattended():
+        if beyond and not record.is_needed():
             shutil.rmtree(record.folder, ignore_errors=True)

@@ -6,10 +6,12 @@ appears in a command line.
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
 import select
-import subprocess
 import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ from tpulaunch.records.folders import runs_folder
 from tpulaunch.remote import bundle, frames
 from tpulaunch.remote.code_sync import SyncedFolder
 from tpulaunch.remote.frames import Frame
+from tpulaunch.remote.job_folder import JobFolder, run_of
 from tpulaunch.remote.job_store import JobStore
 
 _POLL = 0.03
@@ -50,68 +53,89 @@ def main() -> None:
     os._exit(0)
 
 
-def _folder(request: Frame) -> Path:
-    """An absolute one stands as it is."""
-    return Path.home() / "tpulaunch-jobs" / str(request["folder"])
+def _job_folder(request: Frame) -> JobFolder:
+    return JobFolder(request["folder"], request["job"])
+
+
+def _synced(request: Frame) -> SyncedFolder:
+    return SyncedFolder(_job_folder(request).path)
+
+
+def _client_has_gone(patience: float = 0) -> bool:
+    """It says nothing while it waits for a reply, so anything readable is the end of it."""
+    return bool(select.select([sys.stdin], [], [], patience)[0])
 
 
 class Agent:
     def __init__(self) -> None:
-        self._launcher: subprocess.Popen[bytes] | None = None
+        self._claim: int | None = None
 
     def reply(self, kind: str, data: bytes = b"", **fields: Any) -> None:
         frames.write(sys.stdout.buffer, kind, data, **fields)
 
+    def _hold_claim(self, request: Frame | None) -> None:
+        earlier = self._claim
+        self._claim = _job_folder(request).claim(request["version"]) if request else None
+        if earlier is not None:
+            os.close(earlier)
+
     def on_compare(self, request: Frame) -> Frame:
-        self._synced = SyncedFolder(_folder(request))
-        return {"wanted": self._synced.compare(request["manifest"])}
+        self._hold_claim(request)
+        if clash := _job_folder(request).avoid_clash(request["version"]):
+            self._hold_claim(request)
+        self._synced = _synced(request)
+        differences = self._synced.compare(request["manifest"])
+        return {**vars(differences), "clash": clash and run_of(clash)}
 
     def on_upload(self, request: Frame) -> None:
         def blocks() -> Iterator[bytes]:
             while block := frames.read(sys.stdin.buffer)["data"]:
                 yield block
 
-        for name in request["names"]:
-            self._synced.receive(name, blocks())
-        self._synced.save()
+        try:
+            for name in request["names"]:
+                self._synced.receive(name, blocks())
+        finally:
+            self._synced.save()
 
     def on_prepare(self, request: Frame) -> Frame:
         if not request["setup"]:
             return {"python": sys.executable}
         from tpulaunch.remote.setup import Builder
 
-        folder = _folder(request)
+        folder = _job_folder(request).path
         builder = Builder(
             folder,
             Path.home() / ".cache/tpulaunch/environments" / folder.name,
             {**os.environ, **request["env"]},
             lambda step: self.reply("progress", step=step),
+            _client_has_gone,
         )
         wishes = (request["setup"].get(name) for name in ("python", "requirements", "setup"))
         return {"python": builder.prepare(*wishes)}
 
     def on_start(self, request: Frame) -> None:
-        job_store = JobStore(os.environ, request["job"])
-        if (lock := job_store.claim()) is None:
+        job_store, folder = JobStore(os.environ, request["job"]), _job_folder(request)
+        if (held := job_store.claim()) is None:
             return
-        python = request["python"]
-        with (job_store.folder / "launcher.log").open("ab") as log:
-            self._launcher = subprocess.Popen(
-                bundle.command(python, "tpulaunch.remote.launcher"),
-                cwd=_folder(request),
-                env={
-                    **os.environ,
-                    "PATH": f"{os.path.dirname(python)}:{os.environ.get('PATH', '')}",
-                },
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                pass_fds=[lock],
-                start_new_session=True,
-            )
-        os.close(lock)
-        assert self._launcher.stdin
-        frames.write(self._launcher.stdin, "job", job=request["job"], **request["spec"])
+        if request["version"]:
+            self._hold_claim(request)
+        if request["fetches"]:
+            folder.unfetched_mark.touch()
+        reader, writer = os.pipe()
+        if not os.fork():
+            try:
+                os.close(writer)
+                _become_launcher(
+                    request["python"], folder.path, job_store, reader, [*held, self._claim]
+                )
+            finally:
+                os._exit(1)
+        for fd in (reader, *held):
+            os.close(fd)
+        self._hold_claim(None)
+        self._to_launcher = open(writer, "wb")  # noqa: SIM115
+        frames.write(self._to_launcher, "job", job=request["job"], **request["spec"])
 
     def on_follow(self, request: Frame) -> Frame:
         """Send the output from a position, until the job ends unless `once` is set."""
@@ -122,8 +146,7 @@ class Agent:
                 self.reply("output", frame["data"], stream=frame["kind"], position=position)
             if not running or request["once"]:
                 return _status(job_store, running)
-            # The client says nothing while it follows, so anything readable is the end of it.
-            if select.select([sys.stdin], [], [], _POLL)[0]:
+            if _client_has_gone(_POLL):
                 raise EOFError
 
     def on_status(self, request: Frame) -> Frame:
@@ -136,20 +159,36 @@ class Agent:
     def on_rank_logs(self, request: Frame) -> None:
         marker = JobStore(os.environ, request["job"]).folder / "record"
         if marker.exists():
-            self._send_files(runs_folder(os.environ) / marker.read_text(), "attempt-*/rank-*.log")
+            record = runs_folder(os.environ) / marker.read_text()
+            for path in sorted(record.glob("attempt-*/rank-*.log")):
+                self._send_file(path, str(path.relative_to(record)))
 
-    def on_fetch(self, request: Frame) -> Frame:
-        path = _folder(request) / os.path.expanduser(request["path"])
-        if path.is_dir():
-            self._send_files(path, "**/*")
-        elif path.is_file():
-            self._send_file(path, "")
-        return {"found": path.exists()}
+    def on_list_files(self, request: Frame) -> Frame:
+        synced = _synced(request)
+        found = synced.locate(request["path"]).exists()
+        offers = synced.offers(request["path"]) if found else ()
+        return {"found": found, "offers": list(map(vars, offers))}
 
-    def _send_files(self, folder: Path, pattern: str) -> None:
-        for path in sorted(folder.glob(pattern)):
-            if path.is_file():
-                self._send_file(path, str(path.relative_to(folder)))
+    def on_send_files(self, request: Frame) -> None:
+        synced = _synced(request)
+        for name in request["names"]:
+            with contextlib.suppress(FileNotFoundError):
+                self._send_file(synced.locate(request["path"], name), name)
+
+    def on_note_fetched(self, request: Frame) -> None:
+        with contextlib.suppress(OSError):  # Without the note, a later fetch keeps both versions.
+            _synced(request).note_fetched(request["path"], request["fetched"])
+
+    def on_unfetched(self, request: Frame) -> Frame:
+        mark = _job_folder(request).unfetched_mark
+        names = _synced(request).unfetched(mark.stat().st_mtime_ns) if mark.exists() else ()
+        return {"names": list(itertools.islice(names, 3))}
+
+    def on_all_fetched(self, request: Frame) -> None:
+        _job_folder(request).unfetched_mark.unlink(missing_ok=True)
+
+    def on_other_work(self, request: Frame) -> Frame:
+        return {"work": next(_job_folder(request).other_work(), None)}
 
     def _send_file(self, path: Path, name: str) -> None:
         with path.open("rb") as file:
@@ -157,6 +196,27 @@ class Agent:
             while block := file.read(frames.BLOCK):
                 self.reply("block", block)
             self.reply("block")
+
+
+def _become_launcher(
+    python: str, folder: Path, job_store: JobStore, stdin: int, held: list[int | None]
+) -> None:
+    os.setsid()
+    log = os.open(job_store.folder / "launcher.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    for fd, source in enumerate((stdin, log, log)):
+        os.dup2(source, fd)
+    try:
+        os.chdir(folder)
+        os.environ["PATH"] = f"{os.path.dirname(python)}:{os.environ.get('PATH', '')}"
+        if python != sys.executable:  # Else a start of Python is saved.
+            for fd in filter(None, held):
+                os.set_inheritable(fd, True)
+            os.execv(python, bundle.command(python, "tpulaunch.remote.launcher"))
+        from tpulaunch.remote import launcher
+
+        launcher.main()
+    except Exception:
+        traceback.print_exc()
 
 
 def _status(job_store: JobStore, running: bool) -> Frame:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import functools
 import hashlib
 import io
@@ -13,10 +14,9 @@ from pathlib import Path
 PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the folder inside the package, and a checkout beside it.
 TEMPLATES = PACKAGE / ("templates" if (PACKAGE / "templates").is_dir() else "../templates")
-_FOR_TEXT = {"id": lzma.FILTER_LZMA2, "preset": 6 | lzma.PRESET_EXTREME, "pb": 0, "lc": 4}
 
-# Run as `python3 -c STUB DIGEST`. It asks for the archive only if this host lacks it.
-STUB = r"""
+# It asks for the archive only if this host lacks it.
+_STUB = r"""
 import io, os, sys
 if sys.version_info < (3, 10):
     sys.exit("tpulaunch needs python3 to be 3.10 or later, and it is " + sys.version.split()[0])
@@ -52,19 +52,25 @@ def digest() -> str:
     return hashlib.sha256(whole).hexdigest()[:16]
 
 
+def agent_line() -> str:
+    """The command that starts an agent. It has nothing that csh or fish would read as sh does not."""
+    stub = base64.b64encode(_STUB.encode()).decode()
+    return f"""python3 -c 'import binascii; exec(binascii.a2b_base64("{stub}"))' {digest()}"""
+
+
 @functools.cache
 def archive() -> bytes:
-    return pack(sources())
+    return pack(sources(), {"preset": 1})
 
 
-def pack(files: Mapping[str, bytes]) -> bytes:
+def pack(files: Mapping[str, bytes], lzma_options: Mapping[str, int]) -> bytes:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as tar:
         for name, source in files.items():
             entry = tarfile.TarInfo(name)
             entry.size = len(source)
             tar.addfile(entry, io.BytesIO(source))
-    return lzma.compress(buffer.getvalue(), filters=[_FOR_TEXT])
+    return lzma.compress(buffer.getvalue(), filters=[{"id": lzma.FILTER_LZMA2, **lzma_options}])
 
 
 def command(interpreter: str, module: str) -> list[str]:

@@ -1,28 +1,30 @@
-"""One launch across many hosts, from the first connection to the last fetched file."""
+"""One launch across many hosts, from the first connection to the end of the job."""
 
 from __future__ import annotations
 
+import functools
+import hashlib
+import json
 import math
 import os
 import signal
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from tpulaunch import network
-from tpulaunch.errors import LaunchError
 from tpulaunch.model.events import StopAsked
 from tpulaunch.model.job import Pod
 from tpulaunch.model.outcome import Outcome, State
 from tpulaunch.options.fields import chosen
 from tpulaunch.options.groups import RunOptions
 from tpulaunch.ranges import name_all
+from tpulaunch.redact import Redactor
 from tpulaunch.remote.hosts import HostGroup, RemoteHost
 from tpulaunch.remote.snapshot import Snapshot
-from tpulaunch.remote.ssh import SSH_FAILED, Disconnected
+from tpulaunch.remote.ssh import SSH_FAILED
 from tpulaunch.supervise.console import Console
 from tpulaunch.supervise.stopping import StopRequests
 
@@ -41,10 +43,22 @@ class Request:
     snapshot: Snapshot | None  # None for a rehearsal, which runs in place.
     restarted: bool = False  # After a preemption.
 
+    def redactor(self, environ: Mapping[str, str]) -> Redactor:
+        job, setup = self.options.job, self.options.setup.setup or ""
+        return Redactor({**environ, **job.env}, [*self.args, *job.restart_args, setup])
+
+    @functools.cached_property
+    def version(self) -> str:
+        """Of what the hosts' folder and environment must hold. Empty for a rehearsal."""
+        if not self.snapshot:
+            return ""
+        parts = json.dumps([self.snapshot.manifest, chosen(self.options.setup)])
+        return hashlib.sha256(parts.encode()).hexdigest()[:16]
+
 
 class Fanout:
     def __init__(self, group: HostGroup, console: Console, stop: StopRequests) -> None:
-        self._group, self._console, self._stop = group, console, stop
+        self.group, self._console, self._stop = group, console, stop
         self._steps: deque[tuple[str, int]] = deque()
         self._give_up_at = math.inf
         self.has_started = False
@@ -55,13 +69,12 @@ class Fanout:
         if self.has_started:
             self._signal_all(signal.SIGTERM)
         else:
-            self._group.cancelled.set()
+            self.group.cancelled.set()
 
     @property
     def notice(self) -> str | None:
         """The `preemption` or `maintenance` that Google has announced to any host."""
-        notices = (remote.ending.notice for remote in self._group.remotes if remote.ending)
-        return max(filter(None, notices), default=None)
+        return max(filter(None, (remote.notice for remote in self.group.remotes)), default=None)
 
     @property
     def is_going_down(self) -> bool:
@@ -70,14 +83,18 @@ class Fanout:
     @property
     def all_reported(self) -> bool:
         return all(
-            r.ending and r.ending.outcome.state is not State.LOST for r in self._group.remotes
+            r.ending and r.ending.outcome.state is not State.LOST for r in self.group.remotes
         )
 
     def launch(self, request: Request) -> Outcome:
-        group, options = self._group, request.options
+        group, options = self.group, request.options
+        for warning in request.snapshot.warnings if request.snapshot else ():
+            self._console.say(f"warning: {warning}")
         wishes = {"setup": chosen(options.setup), "env": dict(options.job.env)}
         threads = group.in_background(
-            lambda remote: group.set_up(remote, request.snapshot, wishes, self._note_step)
+            lambda remote: group.set_up(
+                remote, request.snapshot, request.version, wishes, self._note_step
+            )
         )
         shown_at = time.monotonic()
         while any(thread.is_alive() for thread in threads):
@@ -97,7 +114,8 @@ class Fanout:
             return _GONE
 
         spec = self._spec(request)
-        group.each(lambda remote: group.start(remote, spec(remote)))
+        job = {"version": request.version, "fetches": bool(options.fanout.fetch)}
+        group.each(lambda remote: group.start(remote, spec=spec(remote), **job))
         if any(remote.error for remote in group.remotes):
             group.each(lambda remote: group.signal(remote, signal.SIGTERM))
             group.raise_errors()
@@ -113,10 +131,11 @@ class Fanout:
             step, index = self._steps.popleft()
             hosts[step].append(index)
         for step in sorted(hosts, key=lambda step: step == "ready"):
-            self._console.mention(f"{name_all('host', hosts[step])}: {step}")
+            show = self._console.say if step.startswith("warning") else self._console.mention
+            show(f"{name_all('host', hosts[step])}: {step}")
 
     def _spec(self, request: Request) -> Callable[[RemoteHost], dict[str, Any]]:
-        remotes, token = self._group.remotes, os.urandom(16).hex()
+        remotes, token = self.group.remotes, os.urandom(16).hex()
         names = [remote.address or "127.0.0.1" for remote in remotes]
         # These ports serve hosts that form no TPU slice. A slice's own are fixed, for firewalls.
         first = 20_000 + int.from_bytes(os.urandom(2), "big") % 10_000
@@ -140,7 +159,7 @@ class Fanout:
 
     def watch(self, detach_on_signal: bool = False) -> Outcome:
         """Show the job's output until it ends. The state is `detached` if it has not."""
-        group, stop, self.has_started = self._group, self._stop, True
+        group, stop, self.has_started = self.group, self._stop, True
         group.in_background(lambda remote: group.follow(remote, self._console))
         stopped_the_rest, cut_off = False, set[int]()
         while not (ending := self._ending()):
@@ -163,7 +182,7 @@ class Fanout:
         return ending
 
     def _signal_all(self, number: int) -> None:
-        self._group.in_background(lambda remote: self._group.signal(remote, number))
+        self.group.in_background(lambda remote: self.group.signal(remote, number))
 
     @staticmethod
     def _needs_stopping(remote: RemoteHost) -> bool:
@@ -172,51 +191,23 @@ class Fanout:
         return bool(ending and not ending.outcome.succeeded and not ending.agreed)
 
     def _ending(self) -> Outcome | None:
-        remotes, now = self._group.remotes, time.monotonic()
+        remotes, now = self.group.remotes, time.monotonic()
         open_ended = [remote for remote in remotes if not remote.ending and not remote.error]
         reachable = not all(remote.cut_off_at for remote in open_ended)
         if open_ended and self.is_going_down and (not reachable or now > self._give_up_at):
             return _GONE
         ended = [remote.ending for remote in remotes if remote.ending]
         if ended and len(open_ended) <= max(each.hosts_lost for each in ended):
-            return self._group.verdict()  # ssh would take far longer to notice.
+            return self.group.verdict()  # ssh would take far longer to notice.
         if reachable:
             return None
         decided = any(each.agreed or each.outcome.status for each in ended)
         waited = now - max((remote.cut_off_at or 0 for remote in open_ended), default=0)
         if decided and waited > 3:
-            return self._group.verdict()
+            return self.group.verdict()
         patience = _PATIENCE_WHEN_STOPPING if self._stop.signal else _PATIENCE_WITH_NO_HOST
         if not open_ended:
-            self._group.raise_errors()
+            self.group.raise_errors()
         if waited > patience or self._stop.insisted:
             return Outcome(State.DETACHED, SSH_FAILED)
         return None
-
-    def fetch(self, paths: Sequence[str], into: Path, required: bool = False) -> bool:
-        """Whether all that the hosts have of these paths is here; if `required`, they have some."""
-        complete = found_all = True
-        for path in paths:
-            outside = os.path.isabs(path) or path.startswith("~") or ".." in Path(path).parts
-            local, seen, found = into / (Path(path).name if outside else path), set[Path](), False
-            for remote in self._group.remotes:
-                try:
-                    found |= self._group.download(remote, "fetch", local, seen, path=path)
-                except (LaunchError, Disconnected, OSError) as error:
-                    complete = False
-                    self._console.say(
-                        f"cannot fetch {path} from {HostGroup.name([remote])}: {error}"
-                    )
-            if found:
-                self._console.mention(f"fetched {path} into {local}")
-            elif complete:
-                self._console.say(f"warning: --fetch {path}: no host has it")
-            found_all &= found
-        return complete and (found_all or not required)
-
-    def save_rank_logs(self, into: Path) -> bool:
-        group = self._group
-        group.each(lambda remote: group.download(remote, "rank_logs", into, set()))
-        if failed := [remote for remote in group.remotes if remote.error]:
-            self._console.say(f"cannot fetch the logs of {group.name(failed)}: {failed[0].error}")
-        return not failed

@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import filecmp
-import os
+import functools
 import re
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from tpulaunch.errors import LaunchError
-from tpulaunch.files import write_whole
 from tpulaunch.model.outcome import Outcome
-from tpulaunch.ranges import count
-from tpulaunch.remote import code_sync
+from tpulaunch.ranges import count, name_some
 from tpulaunch.remote.endings import HostEnding, name_hosts, verdict
 from tpulaunch.remote.frames import Frame
 from tpulaunch.remote.snapshot import Snapshot
 from tpulaunch.remote.ssh import SSH_FAILED, Disconnected, Session, Transport
 from tpulaunch.supervise.console import Console
+
+HOST_ERRORS = (LaunchError, Disconnected, OSError)
 
 
 class Unreachable(LaunchError):
@@ -41,6 +39,7 @@ class RemoteHost:
     address: str = ""
     position: Sequence[int] = (0, 0)
     ending: HostEnding | None = None
+    notice: str | None = None
     ended_at: float = 0.0
     cut_off_at: float | None = None
     error: Exception | None = None
@@ -49,6 +48,7 @@ class RemoteHost:
     def note_status(self, status: Frame) -> None:
         self.ended_at = time.monotonic()
         self.ending = status["ending"] and HostEnding.from_dict(status["ending"])
+        self.notice = self.notice or (self.ending.notice if self.ending else None)
 
 
 class HostGroup:
@@ -66,7 +66,7 @@ class HostGroup:
         def guarded(remote: RemoteHost) -> None:
             try:
                 task(remote)
-            except (LaunchError, Disconnected, OSError) as error:
+            except HOST_ERRORS as error:
                 remote.error = error
 
         threads = [threading.Thread(target=guarded, args=(r,), daemon=True) for r in self.remotes]
@@ -98,41 +98,46 @@ class HostGroup:
         endings = {remote.index: remote.ending for remote in by_time if remote.ending}
         return verdict(endings, [remote.name for remote in self.remotes])
 
-    def _with_session(
+    def with_session(
         self, remote: RemoteHost, task: Callable[[Session], Any], tries: int = 3
     ) -> Any:
         """Repeats the task on a new connection if this one drops."""
         for tries_left in reversed(range(tries)):
-            remote.session = remote.session or self._transport.open(
+            session = remote.session = remote.session or self._transport.open(
                 remote.name, self.cancelled, retry=tries > 1
             )
             try:
-                return task(remote.session)
+                return task(session)
             except Disconnected:
                 remote.session = None
                 if not tries_left:
                     raise
+            except (LaunchError, OSError):  # The two sides may be out of step.
+                session.close()
+                remote.session = None
+                raise
         raise AssertionError("unreachable")
 
-    def _about(self, remote: RemoteHost) -> dict[str, str]:
+    def about(self, remote: RemoteHost) -> dict[str, str]:
         return {"job": f"{self._job}-host{remote.index}", "folder": self._folder}
 
     def set_up(
         self,
         remote: RemoteHost,
         snapshot: Snapshot | None,
+        version: str,
         wishes: Mapping[str, Any],
         progress: Callable[[RemoteHost, str], None],
     ) -> None:
         def task(session: Session) -> None:
             remote.address = session.address
             if snapshot:
-                self._upload(remote, session, snapshot, progress)
-            session.send("prepare", **self._about(remote), **wishes)
+                self._upload(remote, session, snapshot, version, progress)
+            session.send("prepare", **self.about(remote), **wishes)
             remote.python = session.finish(lambda frame: progress(remote, frame["step"]))["python"]
 
         try:
-            self._with_session(remote, task)
+            self.with_session(remote, task)
         except BaseException:
             self.cancelled.set()  # The job cannot start, so the others need not keep trying.
             raise
@@ -143,28 +148,47 @@ class HostGroup:
         remote: RemoteHost,
         session: Session,
         snapshot: Snapshot,
+        version: str,
         progress: Callable[[RemoteHost, str], None],
     ) -> None:
-        wanted = session.ask("compare", **self._about(remote), manifest=snapshot.manifest)["wanted"]
-        if wanted:
+        manifest = snapshot.manifest_for(remote.index)
+        versions = {name: snapshot.manifest[source] for name, source in manifest.items()}
+        found = session.ask("compare", **self.about(remote), manifest=versions, version=version)
+        if clash := found["clash"]:
+            progress(
+                remote,
+                f"warning: run {clash} is using the job's folder with other code, so this job "
+                "gets a new one, without the earlier results",
+            )
+        if names := found["newer_here"]:
+            progress(remote, f"keeping its newer {name_some(names)}")
+        if names := found["set_aside"]:
+            progress(remote, f"warning: both sides changed a file; its own is {name_some(names)}")
+        if wanted := found["wanted"]:
             progress(remote, f"sending {count(len(wanted), 'file')}")
         session.send("upload", names=wanted)
         for name in wanted:
-            for block in snapshot.blocks(name):
+            for block in snapshot.blocks(manifest[name]):
                 session.send("block", block)
             session.send("block")
         session.finish()
 
-    def start(self, remote: RemoteHost, spec: Mapping[str, Any]) -> None:
-        fields = {**self._about(remote), "python": remote.python, "spec": spec}
-        self._with_session(remote, lambda session: session.ask("start", **fields))
+    def start(self, remote: RemoteHost, **job: Any) -> None:
+        fields = {**self.about(remote), "python": remote.python, **job}
+        self.with_session(remote, lambda session: session.ask("start", **fields))
 
     def follow(self, remote: RemoteHost, console: Console, once: bool = False) -> None:
         """To the job's end, picking up after each break exactly where the last frame ended."""
+
+        def heed(notice: bytes) -> None:
+            remote.notice = notice.decode()
+            console.say(f"Google has announced {remote.notice} to {self.name([remote])}")
+
         sinks = {
             "stdout": console.writer(False).write,
             "stderr": console.writer(True).write,
             "events": console.keep_event,
+            "notice": heed,
         }
 
         def show(frame: Frame) -> None:
@@ -174,14 +198,14 @@ class HostGroup:
         def task(session: Session) -> Frame:
             remote.cut_off_at = None
             while remote.pending_signals:
-                session.ask("signal", **self._about(remote), number=remote.pending_signals[0])
+                session.ask("signal", **self.about(remote), number=remote.pending_signals[0])
                 remote.pending_signals.pop(0)
-            session.send("follow", **self._about(remote), position=remote.position, once=once)
+            session.send("follow", **self.about(remote), position=remote.position, once=once)
             return session.finish(show)
 
         while not self.cancelled.is_set():
             try:
-                remote.note_status(self._with_session(remote, task, tries=1))
+                remote.note_status(self.with_session(remote, task, tries=1))
                 return
             except Disconnected:
                 if once:
@@ -197,32 +221,27 @@ class HostGroup:
             with contextlib.closing(
                 self._transport.open(remote.name, self.cancelled, False)
             ) as line:
-                line.ask("signal", **self._about(remote), number=number)
+                line.ask("signal", **self.about(remote), number=number)
         except Disconnected:
             remote.pending_signals.append(number)
 
     def check(self, remote: RemoteHost) -> None:
-        about = self._about(remote)
-        remote.note_status(self._with_session(remote, lambda s: s.ask("status", **about), 1))
+        about = self.about(remote)
+        remote.note_status(self.with_session(remote, lambda s: s.ask("status", **about), 1))
 
-    def download(
-        self, remote: RemoteHost, kind: str, into: Path, seen: set[Path], **fields: str
-    ) -> bool:
-        """A file that an earlier host had too is kept beside it only if the two differ."""
-        earlier = set(seen)
+    def on_all(self, task: Callable[[RemoteHost, Session], Frame]) -> list[Frame]:
+        """Raises unless every host has answered."""
+        replies = []
 
-        def task(session: Session) -> bool:
-            def save(frame: Frame) -> None:
-                path = code_sync.inside(into, frame["name"]) if frame["name"] else into
-                own = (
-                    path.with_name(f"{path.name}.host-{remote.index}") if path in earlier else path
-                )
-                write_whole(own, session.blocks())
-                if own != path and filecmp.cmp(own, path, shallow=False):
-                    os.unlink(own)
-                seen.add(path)
+        def on_one(remote: RemoteHost) -> None:
+            remote.error = None
+            replies.append(self.with_session(remote, functools.partial(task, remote)))
 
-            session.send(kind, **self._about(remote), **fields)
-            return bool(session.finish(save).get("found"))
+        self.each(on_one)
+        self.raise_errors()
+        if len(replies) < len(self.remotes):
+            raise Unreachable("the connections were cancelled")
+        return replies
 
-        return bool(self._with_session(remote, task))
+    def ask_all(self, kind: str) -> list[Frame]:
+        return self.on_all(lambda remote, session: session.ask(kind, **self.about(remote)))

@@ -18,6 +18,7 @@ from tpulaunch.remote import frames
 Position = tuple[int, int]  # A segment, and an offset in it.
 
 _SEGMENT_BYTES, _SEGMENTS_KEPT, _JOBS_KEPT = 64 << 20, 8, 20
+_ROOM_FOR_THE_ENDING = 128 << 10
 
 
 class JobStore:
@@ -26,8 +27,11 @@ class JobStore:
         self._writing = threading.Lock()
         self._segment = self._size = 0
 
-    def claim(self) -> int | None:
-        """The lock that shows the job alive; None if it has been started before."""
+    def claim(self) -> list[int] | None:
+        """The files that the launcher is to hold open; None if it has been started before.
+
+        It takes now all the room that stopping and ending need, for the job may fill the disk.
+        """
         self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         for old in sorted(self.folder.parent.iterdir())[:-_JOBS_KEPT]:
             if not is_locked(old / "lock"):
@@ -38,7 +42,9 @@ class JobStore:
             return None
         lock = os.open(self.folder / "lock", os.O_WRONLY | os.O_CREAT, 0o600)
         fcntl.flock(lock, fcntl.LOCK_EX)
-        return lock
+        (self.folder / "ending.new").write_bytes(b" " * _ROOM_FOR_THE_ENDING)
+        os.mkfifo(self.folder / "signals", 0o600)
+        return [lock, self.open_signals()]  # While it is open, the pipe keeps an early signal.
 
     def is_running(self) -> bool:
         return is_locked(self.folder / "lock")
@@ -69,9 +75,15 @@ class JobStore:
                     yield frames.read(file), (segment, file.tell())
 
     def end(self, ending: Mapping[str, Any]) -> None:
-        with contextlib.suppress(OSError):
-            (self.folder / "ending.new").write_text(json.dumps(ending))
-            (self.folder / "ending.new").replace(self.folder / "ending.json")
+        draft = self.folder / "ending.new"
+        brief = {**ending, "failures": [], "report": ending["report"][:10_000]}
+        for each in (ending, brief):
+            with contextlib.suppress(OSError):
+                with open(draft, "r+") as file:
+                    file.write(json.dumps(each))
+                    file.truncate()
+                draft.replace(self.folder / "ending.json")
+                return
 
     def ending(self) -> dict[str, Any] | None:
         with contextlib.suppress(OSError, ValueError):
@@ -79,10 +91,11 @@ class JobStore:
         return None
 
     def post_signal(self, number: int) -> None:
-        with contextlib.suppress(FileNotFoundError), open(self.folder / "signals", "ab") as file:
-            file.write(bytes([number]))
+        # The first release's launcher reads a plain file of this name.
+        flags = os.O_RDWR | os.O_APPEND | os.O_CREAT
+        with contextlib.suppress(FileNotFoundError):
+            os.write(signals := os.open(self.folder / "signals", flags, 0o600), bytes([number]))
+            os.close(signals)
 
-    def signals(self) -> bytes:
-        with contextlib.suppress(OSError):
-            return (self.folder / "signals").read_bytes()
-        return b""
+    def open_signals(self) -> int:
+        return os.open(self.folder / "signals", os.O_RDWR)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import select
@@ -13,7 +14,7 @@ from typing import Any
 
 from tpulaunch import pipeline, script
 from tpulaunch.errors import LaunchError
-from tpulaunch.host.guest import Guest
+from tpulaunch.host.guest import Guest, is_on_compute_engine
 from tpulaunch.model.job import Pod
 from tpulaunch.model.outcome import Outcome
 from tpulaunch.options.fields import build
@@ -22,13 +23,16 @@ from tpulaunch.remote import frames
 from tpulaunch.remote.endings import HostEnding
 from tpulaunch.remote.job_store import JobStore
 from tpulaunch.supervise.console import Screen
+from tpulaunch.supervise.stopping import StopRequests
 
 
 def main() -> None:
     spec = frames.read(sys.stdin.buffer)
     job_store = JobStore(os.environ, spec["job"])
-    threading.Thread(target=_obey, args=(job_store, spec["tied"]), daemon=True).start()
-    guest = Guest(os.environ) if spec["on_cloud"] else None
+    if spec["tied"]:
+        threading.Thread(target=_end_with_the_client, daemon=True).start()
+    watches = spec["on_cloud"] or (not spec["tied"] and is_on_compute_engine(os.environ))
+    guest = Guest(os.environ, publishes=spec["on_cloud"]) if watches else None
     try:
         folder, group = pipeline.working_folder(), Pod(**spec["pod"])
         found = script.read(spec["target"], spec["args"], folder, spec["as_module"], sys.path)
@@ -50,8 +54,10 @@ def _run(
     guest: Guest | None,
 ) -> HostEnding:
     run = launch.open_run(prints_report=False, token=spec["token"], restarted=spec["restarted"])
+    threading.Thread(target=_obey, args=(job_store, run.stop), daemon=True).start()
     if run.record:
-        (job_store.folder / "record").write_text(run.record.id)
+        with contextlib.suppress(OSError):
+            (job_store.folder / "record").write_text(run.record.id)
 
     def sink(stream: str, data: bytes) -> None:
         job_store.append(stream, run.redact_bytes(data))
@@ -66,7 +72,7 @@ def _run(
     )
     if guest:
         guest.publish("running")
-        guest.watch(lambda: run.stop.request(signal.SIGTERM))
+        guest.watch(functools.partial(_heed, guest, job_store, run.stop))
     outcome = run.execute(screen)
     redacted = Outcome.from_dict(run.redact_data(outcome.to_dict()))
     report = run.report(outcome) if outcome.failures else ""
@@ -74,12 +80,18 @@ def _run(
     return HostEnding(replace(redacted, report=report), agreed, leads=pod.index == 0)
 
 
-def _obey(job_store: JobStore, tied: bool) -> None:
-    """Pass on the client's signals. A rehearsal also ends with its client, as any local job does."""
-    obeyed = 0
+def _heed(guest: Guest, job_store: JobStore, stop: StopRequests) -> None:
+    job_store.append("notice", str(guest.notice).encode())  # The VM may not last until the end.
+    stop.request(signal.SIGTERM)
+
+
+def _obey(job_store: JobStore, stop: StopRequests) -> None:
+    signals = job_store.open_signals()
     while True:
-        if select.select([sys.stdin] if tied else [], [], [], 0.05)[0]:
-            os._exit(1)
-        for number in job_store.signals()[obeyed:]:
-            obeyed += 1
-            os.kill(os.getpid(), number)
+        stop.request(os.read(signals, 1)[0])
+
+
+def _end_with_the_client() -> None:
+    """A rehearsal does, as any local job."""
+    select.select([sys.stdin], [], [])
+    os._exit(1)

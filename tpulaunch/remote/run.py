@@ -19,9 +19,10 @@ from tpulaunch.options.fields import chosen
 from tpulaunch.records import folders, store
 from tpulaunch.records.logfile import LogFile
 from tpulaunch.records.store import Record
-from tpulaunch.redact import Redactor, redact_args
+from tpulaunch.redact import redact_args
 from tpulaunch.remote.fanout import Fanout, Request
 from tpulaunch.remote.hosts import HostGroup
+from tpulaunch.remote.results import Results, download_rank_logs
 from tpulaunch.remote.ssh import SSH_FAILED, Rehearsal, Transport
 from tpulaunch.supervise.console import Console, Screen
 from tpulaunch.supervise.stopping import StopRequests
@@ -37,10 +38,7 @@ class JobPlace(NamedTuple):
 class RemoteRun:
     def __init__(self, request: Request, environ: Mapping[str, str]) -> None:
         self.request, self._runs = request, folders.runs_folder(environ)
-        restart_args = request.options.job.restart_args
-        self._redactor = Redactor(
-            {**environ, **request.options.job.env}, [*request.args, *restart_args]
-        )
+        restart_args, self._redactor = request.options.job.restart_args, request.redactor(environ)
         options = {**chosen(request.options.job), "env": list(request.options.job.env)}
         if restart_args:
             options["on_restart"] = shlex.join(redact_args(restart_args))
@@ -50,6 +48,7 @@ class RemoteRun:
             "host": socket.gethostname(),
             "versions": {"tpulaunch": __version__},
             "plan": {"options": options},
+            "fetch": request.options.fanout.fetch,
         }
         try:
             self._writer = store.RecordWriter(self._runs, self._redactor.data(fields))
@@ -92,13 +91,17 @@ class RemoteRun:
         return replace(outcome, report="")
 
     def _conclude(self, outcome: Outcome) -> None:
+        outcome = self.report(outcome)
         if outcome.state is State.DETACHED:
             self.console.say(
                 f"the job may still be running. `tpulaunch logs --follow {self.record.id}` finds it "
                 "again, and `tpulaunch stop` ends it."
             )
+        if reminder := reminder_of(self.record):
+            self.console.say(reminder)
+        if outcome.state is State.DETACHED:
             return
-        self._writer.update(outcome=self._redactor.data(as_stored(self.report(outcome))))
+        self._writer.update(outcome=self._redactor.data(as_stored(outcome)))
         store.prune(self._runs)
 
     @contextlib.contextmanager
@@ -117,15 +120,43 @@ class RemoteRun:
 
     def leave_hosts(self) -> None:
         """They are gone, or about to go, so `ps` and `logs` must not ask them."""
-        self._writer.update(remote=None)
+        self._writer.update(remote=None, pending={})
+
+    def set_pending(self, fetch: bool = False, delete: Mapping[str, Any] | None = None) -> None:
+        """What `tpulaunch fetch` is to do, should this process not get so far."""
+        pending = {"fetch": fetch and bool(self.request.options.fanout.fetch), "delete": delete}
+        self._writer.update(pending={step: value for step, value in pending.items() if value})
+
+    def collect(self, fanout: Fanout, outcome: Outcome) -> Outcome:
+        """From hosts that are to stay."""
+        if fanout.has_started and self.request.options.fanout.fetch:
+            results = Results(fanout.group, self.console, Path.cwd())
+            results.fetch(self.request.options.fanout.fetch)
+            if results.failed:
+                return replace(outcome, status=outcome.status or SSH_FAILED)
+            results.release()
+        self.set_pending()
+        return outcome
 
     def launch_on(self, hosts: Sequence[str], transport: Transport) -> Outcome:
         with self.on_hosts(hosts, transport) as fanout:
-            outcome = fanout.launch(self.request)
-            if fanout.has_started and outcome.state not in (State.DETACHED, State.REFUSED):
-                fetched = fanout.fetch(self.request.options.fanout.fetch, Path.cwd())
-                return replace(outcome, status=outcome.status or (0 if fetched else SSH_FAILED))
-        return outcome
+            self.set_pending(fetch=True)
+            try:
+                outcome = fanout.launch(self.request)
+            except LaunchError as error:
+                outcome = Outcome.refused(error)
+            return outcome if outcome.state is State.DETACHED else self.collect(fanout, outcome)
+
+
+def reminder_of(record: Record) -> str | None:
+    run = record.read()
+    if not (run.get("remote") and (pending := run.get("pending"))):
+        return None
+    steps = ["brings back its results"] * ("fetch" in pending)
+    steps += (
+        [f"deletes {pending['delete']['name']}, which is billed"] if "delete" in pending else []
+    )
+    return f"`tpulaunch fetch {record.id}` {' and '.join(steps)}"
 
 
 def as_stored(outcome: Outcome) -> dict[str, Any]:
@@ -168,6 +199,5 @@ def ask_hosts(record: Record, group: HostGroup) -> str:
 def rank_logs(record: Record) -> Iterator[Path]:
     """A folder that holds the hosts' `attempt-*/rank-*.log` for a while."""
     with reconnect(record) as group, tempfile.TemporaryDirectory() as folder:
-        group.each(lambda remote: group.download(remote, "rank_logs", Path(folder), set()))
-        group.raise_errors()
+        download_rank_logs(group, Path(folder))
         yield Path(folder)

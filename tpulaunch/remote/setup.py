@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import fcntl
 import hashlib
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tpulaunch.errors import LaunchError
+from tpulaunch.files import read_saved_text
 
 _DEPENDENCY_FILES = ("requirements*.txt", "requirements/*.txt", "pyproject.toml", "setup.py")
+_INCLUDE = re.compile(r"^\s*(?:-[rc]|--requirement|--constraint)[\s=]*[\"']?([^\"'#\n]+)", re.M)
 _TRIES = 3  # For the steps that download.
 
 
@@ -26,9 +31,16 @@ class Builder:
     home: Path  # Where its environment and stamps are kept.
     environ: Mapping[str, str]
     progress: Callable[[str], None]
+    is_cancelled: Callable[[], bool] = bool
 
     def prepare(self, python: str | None, requirements: str | None, setup: str | None) -> str:
         """Returns the job's interpreter."""
+        self.home.mkdir(parents=True, exist_ok=True)
+        with open(self.home / "lock", "w") as lock:  # A sweep's launches come all at once.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            return self._prepare(python, requirements, setup)
+
+    def _prepare(self, python: str | None, requirements: str | None, setup: str | None) -> str:
         is_version = bool(python and re.fullmatch(r"3\.\d+(\.\d+)?", python))
         base = sys.executable
         if python:
@@ -57,9 +69,11 @@ class Builder:
 
     def _digest(self, python: str | None, requirements: str | None) -> str:
         paths = {path for pattern in _DEPENDENCY_FILES for path in self.folder.glob(pattern)}
-        if requirements:
-            paths.add(self.folder / requirements)
         try:
+            unread = [self.folder / requirements] if requirements else []
+            for path in unread:
+                unread += [each for each in _included_by(path) if each not in unread]
+            paths.update(unread)
             contents = [path.read_bytes() for path in sorted(paths)]
         except OSError as error:
             raise LaunchError(f"Cannot read {error.filename}: {error.strerror}.") from None
@@ -71,7 +85,6 @@ class Builder:
         return False
 
     def _mark_done(self, step: str, key: str) -> None:
-        self.home.mkdir(parents=True, exist_ok=True)
         (self.home / step).write_text(key)
 
     def _make_venv(self, venv: Path, base: str, version: str | None) -> None:
@@ -110,20 +123,41 @@ class Builder:
     ) -> None:
         self.progress(step)
         for _ in range(tries):
-            with subprocess.Popen(
-                command,
-                cwd=self.folder,
-                env=environ or self.environ,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                errors="replace",
-            ) as process:
-                tail = collections.deque(process.stdout or (), maxlen=15)
-            if process.returncode == 0:
-                return
+            # A pipe would stay open for as long as any process that the step left running.
+            with tempfile.TemporaryFile("w+", errors="replace") as log:
+                process = subprocess.Popen(
+                    command,
+                    cwd=self.folder,
+                    env=environ or self.environ,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+                if not (status := self._wait(process)):
+                    return
+                log.seek(0)
+                tail = collections.deque(log, maxlen=15)
         output = "".join(f"  {line[:300]}" for line in tail).rstrip()
-        raise LaunchError(f"{step} failed with status {process.returncode}:\n{output}")
+        raise LaunchError(f"{step} failed with status {status}:\n{output}")
+
+    def _wait(self, process: subprocess.Popen[bytes]) -> int:
+        while not self.is_cancelled():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return process.wait(0.1)
+        os.killpg(process.pid, signal.SIGTERM)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(5)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        raise EOFError
+
+
+def _included_by(requirements: Path) -> Iterator[Path]:
+    for name in _INCLUDE.findall(read_saved_text(requirements)):
+        path = Path(os.path.normpath(requirements.parent / name.strip()))
+        if os.path.isfile(path):  # It may be a URL.
+            yield path
 
 
 def activated(environ: Mapping[str, str], interpreter: str) -> dict[str, str]:

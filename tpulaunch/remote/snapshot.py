@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
-import shutil
+import re
 import socket
 import stat
-import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tpulaunch.errors import LaunchError
 from tpulaunch.remote.frames import BLOCK
+from tpulaunch.remote.ignoring import list_files
+from tpulaunch.remote.versions import LINK
 
 MAX_BYTES, MAX_FILES = 500 << 20, 50_000
-_NEVER_SENT = (".git", "__pycache__", ".ipynb_checkpoints")
 
 
 class Snapshot:
@@ -24,10 +25,11 @@ class Snapshot:
         """`needed` are files that the job cannot do without, which go even if they are ignored."""
         origin = hashlib.sha256(os.fsencode(f"{socket.gethostname()}:{folder}")).hexdigest()[:8]
         self.name = f"{folder.name or 'root'}-{origin}"
-        self.manifest: dict[str, str] = {}  # By path: its mode and digest, or "-> target".
+        self.manifest: dict[str, str] = {}  # By path: its version.
+        self.warnings: list[str] = []
         self._places: dict[str, tuple[int, int]] = {}
         self._store = tempfile.TemporaryFile()  # noqa: SIM115
-        for name in _within_limits(folder, {*_list_files(folder, needed), *needed}):
+        for name in _within_limits(folder, {*list_files(folder), *needed}):
             try:
                 self._add(folder, name)
             except OSError as error:
@@ -39,7 +41,12 @@ class Snapshot:
     def _add(self, folder: Path, name: str) -> None:
         path = folder / name
         if path.is_symlink() and not _leaves_for_a_file(folder, path):
-            self.manifest[name] = f"-> {os.readlink(path)}"
+            self.manifest[name] = LINK + os.readlink(path)
+            if not _stays(folder, path):
+                self.warnings.append(
+                    f"{name} is a link to {os.readlink(path)}, which is not sent. It leads nowhere "
+                    "on a host that lacks that path."
+                )
             return
         digest, start = hashlib.sha256(), self._store.tell()
         with path.open("rb") as file:
@@ -49,42 +56,38 @@ class Snapshot:
         self._places[name] = start, self._store.tell()
         self.manifest[name] = f"{'x' if os.access(path, os.X_OK) else '-'} {digest.hexdigest()}"
 
+    def manifest_for(self, host: int) -> dict[str, str]:
+        """By name on that host, the file that goes there. Each gets back its own `.host-N`."""
+        common, own = {}, {}
+        for name in self.manifest:
+            shard = re.fullmatch(r"(.+)\.host-([0-9]+)", name)
+            if not (shard and shard[1] in self.manifest):
+                common[name] = name
+            elif int(shard[2]) == host:
+                own[shard[1]] = name
+        return common | own
+
     def blocks(self, name: str) -> Iterator[bytes]:
         start, end = self._places[name]
         for offset in range(start, end, BLOCK):
             yield os.pread(self._store.fileno(), min(BLOCK, end - offset), offset)
 
 
+def _stays(folder: Path, link: Path) -> bool:
+    leads_inside = Path(os.path.realpath(link)).is_relative_to(os.path.realpath(folder))
+    return leads_inside and not os.path.isabs(os.readlink(link))
+
+
+def _is_our_output(status: os.stat_result) -> bool:
+    """As in `tpulaunch run train.py > log`."""
+    with contextlib.suppress(OSError):
+        return any(os.path.samestat(status, os.fstat(fd)) for fd in (1, 2))
+    return False
+
+
 def _leaves_for_a_file(folder: Path, link: Path) -> bool:
     """Such a link would dangle on the host, so the file goes in its place."""
-    stays = not os.path.isabs(os.readlink(link)) and link.resolve().is_relative_to(folder.resolve())
-    return not stays and link.is_file()
-
-
-def _list_files(folder: Path, needed: Sequence[str] = ()) -> list[str]:
-    if not shutil.which("git"):
-        raise LaunchError("Sending the folder needs git, which reads .gitignore. Install it.")
-    listing = ["ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    listing += [f"--exclude={name}" for name in _NEVER_SENT]
-    names = _git(folder, *listing)
-    if not names or (needed and needed[0] not in names):
-        # It is in no repository, or in one that ignores it whole. An empty one serves as well.
-        with tempfile.TemporaryDirectory() as empty:
-            _git(folder, "init", "--quiet", "--bare", "--template=", empty)
-            names = _git(folder, f"--git-dir={empty}", "--work-tree=.", *listing)
-    environments = tuple(n.removesuffix("pyvenv.cfg") for n in names if n.endswith("/pyvenv.cfg"))
-    files = []
-    for name in (name.rstrip("/") for name in names if not name.startswith(environments)):
-        if (folder / name / ".git").exists() and not (folder / name).is_symlink():
-            files += [f"{name}/{inner}" for inner in _list_files(folder / name)]
-        else:
-            files.append(name)
-    return files
-
-
-def _git(folder: Path, *arguments: str) -> list[str]:
-    done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, check=False)
-    return [os.fsdecode(name) for name in done.stdout.split(b"\0") if name]
+    return not _stays(folder, link) and os.path.isfile(link)
 
 
 def _within_limits(folder: Path, names: set[str]) -> list[str]:
@@ -98,7 +101,11 @@ def _within_limits(folder: Path, names: set[str]) -> list[str]:
         path = folder / name
         if path.is_symlink():
             sizes[name] = path.stat().st_size if _leaves_for_a_file(folder, path) else 0
-        elif os.path.lexists(path) and stat.S_ISREG((status := path.lstat()).st_mode):
+        elif (
+            os.path.lexists(path)
+            and stat.S_ISREG((status := path.lstat()).st_mode)
+            and not _is_our_output(status)
+        ):
             sizes[name] = status.st_size
     if (total := sum(sizes.values())) > MAX_BYTES:
         biggest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:5]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -17,11 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from tpulaunch.errors import LaunchError
-from tpulaunch.files import read_saved_text
 from tpulaunch.remote import bundle, frames
 from tpulaunch.remote.frames import Frame
+from tpulaunch.remote.host_list import MAX_HOSTS
 
-MAX_HOSTS = 4096
 SSH_FAILED = 255
 # A jump host's sshd starts dropping at 10 connections that have not yet logged in.
 _CONNECTING_AT_ONCE = 8
@@ -34,22 +32,6 @@ _NO_RETRY = re.compile(
 
 class Disconnected(Exception):
     """The session ended. The message holds ssh's own last words."""
-
-
-def read_hosts(text: str) -> list[str]:
-    """A comma list, or a file with a host on each line."""
-    if os.path.isfile(text):
-        text = re.sub("#.*", "", read_saved_text(text))
-    elif "/" in text.replace("ssh://", "") or text.endswith(".txt"):
-        raise LaunchError(f"--hosts {text:.200}: no such file. Give a file, or a list: a,b,c.")
-    hosts = text.replace(",", " ").split()
-    if not 0 < len(hosts) <= MAX_HOSTS:
-        raise LaunchError(f"--hosts names {len(hosts)} hosts. It takes 1 to {MAX_HOSTS}.")
-    if odd := next((h for h in hosts if not re.fullmatch(r"(ssh://)?\w[\w.@:%\[\]-]*", h)), None):
-        raise LaunchError(f"--hosts: {odd!r:.80} is not a host. Write name or user@name.")
-    if len(set(hosts)) < len(hosts):
-        raise LaunchError(f"--hosts names {max(hosts, key=hosts.count)} twice. Name each once.")
-    return [f"ssh://{h}" if re.fullmatch(r"[^:/]+:\d+", h) else h for h in hosts]
 
 
 def check_client(config: str | None) -> None:
@@ -133,10 +115,15 @@ class Session:
 class Transport:
     """Opens sessions. Those to one host share a connection, for as long as the first lasts."""
 
-    def __init__(self, config: str | None = None, patience: float = 8.0) -> None:
+    def __init__(
+        self,
+        config: str | None = None,
+        patience: float = 8.0,
+        on_denial: Callable[[float], None] = lambda waited: None,
+    ) -> None:
         check_client(config)
         self.config = config and os.path.abspath(config)
-        self._patience = patience
+        self._patience, self._on_denial = patience, on_denial
         # A socket's path is short, and TMPDIR may not be.
         self._sockets = tempfile.mkdtemp(prefix="tpulaunch-", dir="/tmp")
         self._connecting = threading.Semaphore(_CONNECTING_AT_ONCE)
@@ -145,8 +132,7 @@ class Transport:
         shared = ("ControlMaster=auto", f"ControlPath={self._sockets}/%C", "ControlPersist=no")
         options = [f"-o{option}" for option in (*_OPTIONS, *shared)]
         config = ["-F", self.config] if self.config else []
-        remote = shlex.join(["python3", "-c", bundle.STUB, bundle.digest()])
-        return Session(["ssh", "-T", *config, *options, "--", host, remote])
+        return Session(["ssh", "-T", *config, *options, "--", host, bundle.agent_line()])
 
     def open(self, host: str, cancelled: threading.Event, retry: bool = True) -> Session:
         deadline, pause = time.monotonic() + self._patience, 0.5
@@ -163,6 +149,8 @@ class Transport:
                     raise Disconnected(
                         "its host key is unknown or has changed. Check it once with `ssh HOST`."
                     ) from None
+                if "Permission denied" in str(error):
+                    self._on_denial(time.monotonic() - deadline + self._patience)
                 # A new VM refuses a key for a while, so only a short patience ends on a refusal.
                 final = self._patience < 60 and _NO_RETRY.search(str(error))
                 if not retry or final or time.monotonic() > deadline or cancelled.wait(pause):
@@ -178,6 +166,7 @@ class Rehearsal(Transport):
 
     def __init__(self, homes: Path) -> None:
         self.config, self._homes, self._patience = None, homes, 0.0
+        self._on_denial = lambda waited: None
         self._connecting = threading.Semaphore(MAX_HOSTS)
 
     def _start(self, host: str) -> Session:

@@ -20,11 +20,12 @@ from tpulaunch.supervise import memory
 from tpulaunch.supervise.console import Console
 from tpulaunch.supervise.output import Outputs
 from tpulaunch.supervise.peers import Peers
-from tpulaunch.supervise.process_table import Incident, Process, ProcessTable
+from tpulaunch.supervise.process_table import Incident, Process, ProcessTable, name_processes
 from tpulaunch.supervise.process_tree import ProcessTree
 from tpulaunch.supervise.report import describe_death, signal_name
 from tpulaunch.supervise.stopping import StopRequests
 from tpulaunch.supervise.weights import InitialWeights
+from tpulaunch.supervise.wind_down import WindDown
 
 _TICK = 0.05
 
@@ -40,15 +41,13 @@ class Timing:
     # After a failure: how long to listen for others like it, at least and at most.
     settle: float = 0.4
     longest_settle: float = 1.0
-    # The others are probably stuck in a collective, so they get more only if it is asked for.
-    grace_after_failure: float = 1.0
-    lone_exit: float = 10.0  # A job's only process may run its exit handlers.
+    # After a failure: how long the job may show no sign of work, and a job of one process.
+    idle: float = 1.0
+    lone_idle: float = 10.0
 
     @classmethod
     def of(cls, options: JobOptions) -> Timing:
-        if (grace := options.grace) is None:
-            return cls(options.grace_after_stop, options.hang_timeout)
-        return cls(grace, options.hang_timeout, grace_after_failure=grace, lone_exit=grace)
+        return cls(options.grace_after_stop, options.hang_timeout)
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,7 @@ class Supervision:
     stop: StopRequests
     peers: Peers
     tree: ProcessTree
+    redact: Callable[[str], str]
 
 
 class Attempt:
@@ -73,7 +73,7 @@ class Attempt:
     ) -> None:
         self._job, self._outputs, self._keep = job, outputs, keep
         self._timing, self._console, self._stop = shared.timing, shared.console, shared.stop
-        self._peers, self._tree = shared.peers, shared.tree
+        self._peers, self._tree, self._redact = shared.peers, shared.tree, shared.redact
         self._oom_kills = memory.oom_kills()
         self._table = ProcessTable(job, outputs, self._tree.begin_attempt(job, number))
         self._incidents: list[Incident] = []
@@ -82,6 +82,8 @@ class Attempt:
         self._active_at = self._checked_at = time.monotonic()
         self._terminate_at = math.inf
         self._kill_at = math.inf  # Finite once the job has been told to stop.
+        self._wind_down: WindDown | None = None
+        self._unfinished: list[Process] = []
         self._interrupted = False
         self._mentioned_silence = job.debug  # A debugger is silent as it waits.
         self._driver_gave_up = False
@@ -93,6 +95,7 @@ class Attempt:
                 with contextlib.suppress(queue.Empty):
                     self._handle(self._stop.inbox.get(timeout=_TICK))
                 self._run_timers()
+            self._name_unfinished()
             self._check_ranks_started()
         finally:
             failed = bool(self._incidents or self._stopping)
@@ -143,6 +146,10 @@ class Attempt:
                 self._on_failure(event)
             case events.Exited():
                 self._on_exit(event)
+            case events.InHandler() if self._wind_down:
+                self._wind_down.note_work(event.pid)
+            case events.HandlersDone() if event.pid in self._table.processes:
+                self._table.processes[event.pid].is_unloading = True
             case events.Abandoned():
                 self._driver_gave_up = True
             case events.ServerExited(code):
@@ -172,11 +179,18 @@ class Attempt:
 
     def _run_timers(self) -> None:
         now = time.monotonic()
-        if now >= self._terminate_at and not self._stopping:
-            self._signal_all(signal.SIGTERM, self._grace_after_failure())
+        if self._tree.resumed_at > self._checked_at:  # The time since Ctrl-Z does not count.
+            self._kill_at += (now - self._checked_at) * bool(self._kill_at)
+            self._active_at = self._checked_at = now
+        if self._wind_down and now >= self._terminate_at and not self._stopping:
+            self._kill_at = now + self._timing.grace
+            self._unfinished = self._table.working()
+            self._wind_down.terminate(self._unfinished)
         if now - self._checked_at < _TICK:
             return
         self._checked_at = now
+        if self._wind_down and self._stopping:
+            self._end_when_idle(self._wind_down)
         self._stop.poll()
         if (code := self._tree.exit_code()) is not None:
             self._on_launcher_death(code)
@@ -239,17 +253,16 @@ class Attempt:
         self._incidents.append(incident)
         self._peers.announce("hung" if incident.kind is FailureKind.HANG else "failed")
         now, first = time.monotonic(), min(each.time for each in self._incidents)
-        self._terminate_at = min(now + self._timing.settle, first + self._timing.longest_settle)
+        self._begin_wind_down(min(now + self._timing.settle, first + self._timing.longest_settle))
 
     def _on_stop(self, event: events.StopAsked) -> None:
-        if self._stopping:
-            if event.insistent:
-                self._kill_at = 0
+        if self._stopping and event.insistent:
+            self._kill_at = 0
+        if self._stopping or self._incidents:  # It is ending already.
             return
-        self._interrupted = not self._incidents
+        self._interrupted, grace = True, self._timing.grace
         self._peers.announce("interrupted")
-        grace = self._timing.grace if self._interrupted else self._grace_after_failure()
-        self._signal_all(event.signal, grace)
+        self._signal_all(event.signal)
         hint = "; Ctrl-C again ends it now" if event.signal == signal.SIGINT else ""
         name = signal_name(event.signal)
         self._console.mention(f"{name}: the job has {grace:g} s to stop{hint}")
@@ -258,25 +271,54 @@ class Attempt:
         if kind == "hung" and not self._incidents and not self._stopping:
             self._note_hang(self._timing.hang_timeout)
         elif kind in ("failed", "hung"):
-            self._terminate_at = min(self._terminate_at, time.monotonic() + self._timing.settle)
-        elif not self._stopping:  # Nothing is wrong with these ranks, so they may checkpoint.
-            self._signal_all(signal.SIGTERM, self._timing.grace)
+            if not self._stopping:
+                self._begin_wind_down(
+                    min(self._terminate_at, time.monotonic() + self._timing.settle)
+                )
+        elif not self._stopping:
+            self._signal_all(signal.SIGTERM)
         elif kind == "lost" and self._kill_at:
-            self._kill_at = time.monotonic() + self._timing.grace
+            self._kill_at, self._wind_down = time.monotonic() + self._timing.grace, None
 
-    def _grace_after_failure(self) -> float:
-        timing = self._timing
+    def _begin_wind_down(self, at: float) -> None:
+        self._wind_down = self._wind_down or WindDown(self._table.working())
+        self._terminate_at = at
+
+    def _end_when_idle(self, wind_down: WindDown) -> None:
         hung = any(incident.kind is FailureKind.HANG for incident in self._incidents)
         alone = len(self._table.processes) == 1 and not hung and not self._job.pod
-        return timing.lone_exit if alone else timing.grace_after_failure
+        patience = self._timing.lone_idle if alone else self._timing.idle
+        self._unfinished = wind_down.at_work(self._table.working(), patience)
+        if not self._unfinished:
+            self._kill_at = 0
+        elif time.monotonic() - self._terminate_at > 1.5 * self._timing.idle:
+            self._announce_wait()
 
-    def _signal_all(self, number: int, grace: float) -> None:
-        self._kill_at = time.monotonic() + grace
+    def _announce_wait(self) -> None:
+        cause = "another host failed"
+        if self._incidents:
+            first = min(self._incidents, key=lambda incident: incident.time)
+            last_lines = "".join(f"\n  {line}" for line in first.traceback.splitlines()[-1:])
+            cause = f"{first.who} {first.what}{last_lines}"
+        self._console.say_once(
+            f"waiting up to {self._timing.grace:g} s for the work of "
+            f"{name_processes(self._unfinished)} to end, after {self._redact(cause)}",
+            f"wind-down-{self._terminate_at}",
+        )
+
+    def _name_unfinished(self) -> None:
+        left = self._unfinished if self._wind_down else self._table.working()
+        if self._kill_at and (left := [each for each in left if each.alive]):
+            self._console.say(
+                f"warning: killed {name_processes(left)} unfinished, after {self._timing.grace:g} s. "
+                "--grace SECONDS gives longer."
+            )
+
+    def _signal_all(self, number: int) -> None:
+        """For ranks with nothing wrong, which get all of the grace."""
+        self._kill_at, self._wind_down = time.monotonic() + self._timing.grace, None
         for process in self._table.working():
-            # One that has failed is already leaving, unless another rank shares it.
-            is_leaving = process.has_failed and len(process.ranks) <= 1
-            if not (is_leaving or process.has_finished):
-                process.send(number)
+            process.ask_to_stop(number)
 
     def _check_silence(self, silence: float) -> None:
         limit = self._timing.hang_timeout

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from dataclasses import replace
 
 from tpulaunch.diagnose.explain import explain
 from tpulaunch.model.finding import Finding
@@ -20,7 +21,9 @@ def examine(failure: Failure, command: str) -> list[Finding]:
     # An exception speaks for itself, and the log may hold errors that the script got over. But a
     # silent death, or an assertion on the device, leaves its reason only there.
     if not failure.errors or any(each.id == "cuda-device-assert" for each in findings):
-        findings = _errors(_tail(failure), command) or findings
+        # What is only in the log may be such an error too, so it never rules out a restart.
+        in_log = [replace(each, permanent=False) for each in _errors(_tail(failure), command)]
+        findings = in_log or findings
     return findings[:1]
 
 

@@ -6,11 +6,13 @@ import contextlib
 import os
 import socket
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tpulaunch.model import events
 from tpulaunch.model.job import Device, Job
 from tpulaunch.model.outcome import Failure, FailureKind
+from tpulaunch.ranges import name_all
 from tpulaunch.supervise import stacks
 from tpulaunch.supervise.output import Outputs, Source, StreamReader
 from tpulaunch.worker.processes import DUMP_SIGNAL
@@ -34,6 +36,7 @@ class Process:
     has_failed: bool = False
     batch_size: int = 0  # What auto_find_batch_size is trying.
     has_finished: bool = False
+    is_unloading: bool = False
     release: int | None = None  # A finished process waits until this pipe is closed.
     dumps: StreamReader | None = None
     ranks: dict[int, Rank] = field(default_factory=dict)
@@ -44,8 +47,18 @@ class Process:
             return True
         return False
 
+    def ask_to_stop(self, number: int) -> None:
+        # One that has failed is already leaving, unless another rank shares it.
+        if not (self.has_finished or (self.has_failed and len(self.ranks) <= 1)):
+            self.send(number)
+
     def stacks(self) -> dict[int, stacks.Stack]:
         return stacks.parse(self.dumps.tail.decode(errors="replace")) if self.dumps else {}
+
+
+def name_processes(processes: Sequence[Process]) -> str:
+    ranks = [rank for process in processes for rank in process.ranks]
+    return name_all("rank", ranks) if ranks else processes[0].name
 
 
 @dataclass(frozen=True)
@@ -61,6 +74,10 @@ class Incident:
     traceback: str = ""
     errors: tuple[str, ...] = ()
 
+    @property
+    def who(self) -> str:
+        return self.process.name if self.rank is None else f"rank {self.rank}"
+
     def to_failure(self) -> Failure:
         process = self.process
         source = process.source if self.rank is None else process.ranks[self.rank].source
@@ -73,11 +90,10 @@ class Incident:
                     f"Its Python stack (most recent call last):\n{stacks.render(crashed_in)}"
                 )
         last_words = source.last_words()
-        who = process.name if self.rank is None else f"rank {self.rank}"
         source.log.write(f"{traceback.rstrip()}\n".lstrip().encode(errors="backslashreplace"))
-        source.log.write(f"tpulaunch: {who} {self.what}\n".encode())
+        source.log.write(f"tpulaunch: {self.who} {self.what}\n".encode())
         return Failure(
-            who=who,
+            who=self.who,
             rank=self.rank,
             host=socket.gethostname(),
             time=self.time,

@@ -9,14 +9,14 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 
 from tpulaunch import boot
-from tpulaunch.errors import LaunchError
 from tpulaunch.model import events
 from tpulaunch.model.job import Job
 from tpulaunch.worker.channel import Channel, memory_file
-from tpulaunch.worker.processes import KILL_PATIENCE
+from tpulaunch.worker.processes import KILL_PATIENCE, descendants, kill_marked, signal_each
 
 Inbox = queue.SimpleQueue[events.Event]
 
@@ -29,6 +29,32 @@ class ProcessTree:
         self._reaper: subprocess.Popen[bytes] | None = None
         self._reusable = self._in_attempt = False
         self._idle = threading.Event()
+        self.resumed_at = 0.0
+
+    @contextlib.contextmanager
+    def following_ctrl_z(self) -> Iterator[None]:
+        """The job is in a session of its own, where the terminal's signal does not reach."""
+        is_main = threading.current_thread() is threading.main_thread()
+        if not is_main or signal.getsignal(signal.SIGTSTP) != signal.SIG_DFL:
+            yield
+            return
+        signal.signal(signal.SIGTSTP, self._suspend)
+        signal.signal(signal.SIGCONT, self._note_resumption)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+            signal.signal(signal.SIGCONT, signal.SIG_DFL)
+
+    def _suspend(self, *_: object) -> None:
+        # The reaper stays awake, so that it can still clean up if this process is killed.
+        stopped = descendants(self._reaper.pid) if self._reaper else []
+        signal_each(stopped, signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        signal_each(stopped, signal.SIGCONT)
+
+    def _note_resumption(self, *_: object) -> None:
+        self.resumed_at = time.monotonic()
 
     def begin_attempt(self, job: Job, number: int) -> list[int]:
         """Returns the streams of whatever is no rank yet."""
@@ -60,8 +86,6 @@ class ProcessTree:
                 pass_fds=[*passed, *filter(None, [job.payload])],
                 start_new_session=True,  # A terminal's Ctrl-C must reach the ranks only once.
             )
-        except OSError as error:
-            raise LaunchError(f"Cannot start {sys.executable}: {error.strerror}.") from None
         finally:
             os.close(their_pipe)
         self._listener = threading.Thread(target=self._listen, daemon=True)
@@ -94,6 +118,7 @@ class ProcessTree:
         if reaper.returncode is not None:  # Someone killed it, so do its work.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(reaper.pid, signal.SIGKILL)
+            kill_marked(f"TPULAUNCH_RUN_ID={self._environ['TPULAUNCH_RUN_ID']}")
         # A byte as well as the close: a fork of a notebook kernel may hold this end open.
         with contextlib.suppress(BrokenPipeError):
             os.write(self._pipe, b".")

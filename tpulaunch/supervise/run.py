@@ -86,18 +86,20 @@ class Run:
 
     def execute(self, screen: Screen, timing: Timing | None = None) -> Outcome:
         record, options = self.record, self._options
-        stop, run_id = self.stop, {"TPULAUNCH_RUN_ID": record.id} if record else {}
+        stop, run_id = self.stop, {"TPULAUNCH_RUN_ID": record.id if record else os.urandom(8).hex()}
         transcript = self._open_log(record.transcript if record else None)
         self._console = Console(
             screen, transcript, options.quiet, self._open_log(record.events if record else None)
         )
         tree = ProcessTree({**self._plan.environ, **run_id}, stop.inbox, screen.interactive)
-        shared = Supervision(timing or Timing.of(options), self._console, stop, self._peers, tree)
+        shared = Supervision(
+            timing or Timing.of(options), self._console, stop, self._peers, tree, self.redact
+        )
         try:
             with stop.listening():
                 self._update(pid=os.getpid())
                 self._announce()
-                with contextlib.closing(tree):
+                with contextlib.closing(tree), tree.following_ctrl_z():
                     outcome = self._attempts(shared)
                 self._update(outcome={**outcome.to_dict(), "ended": store.timestamp()})
                 self._tidy()

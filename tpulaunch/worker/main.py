@@ -6,11 +6,13 @@ and gets the whole of Python's shutdown: atexit handlers, joined threads, flushe
 
 from __future__ import annotations
 
+import atexit
 import importlib
 import importlib.util
 import os
 import sys
 
+from tpulaunch.model import events
 from tpulaunch.model.job import Device, Job
 from tpulaunch.worker import fork_server, patches, preload, reaper, script, threads
 from tpulaunch.worker.channel import Channel, read_all
@@ -28,6 +30,7 @@ def main() -> int:
     may_preload = reaper.serve(channel, parent_pipe, job.preload)
 
     install(context := Context(job, channel))
+    atexit.register(lambda: channel.send(events.HandlersDone()))  # The first in is the last to run.
     script.prepare_interpreter(job)
     patches.install(job)
     if may_preload:

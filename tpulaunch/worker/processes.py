@@ -10,7 +10,7 @@ import signal
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 KILL_PATIENCE = 30.0  # A process in the TPU driver can take this long to go.
@@ -18,6 +18,7 @@ KILL_PATIENCE = 30.0  # A process in the TPU driver can take this long to go.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Training scripts use SIGUSR1 and SIGUSR2 themselves.
 DUMP_SIGNAL = getattr(signal, "SIGRTMIN", signal.SIGUSR2 - 7) + 7
+QUERY_SIGNAL = DUMP_SIGNAL + 1 if sys.platform == "linux" else signal.SIGURG
 
 libc = ctypes.CDLL(None)
 
@@ -77,15 +78,42 @@ def reap() -> Iterator[tuple[int, int]]:
             yield ended[0], os.waitstatus_to_exitcode(ended[1])
 
 
+def each_process(name: str) -> Iterator[tuple[int, bytes]]:
+    """Each process that can be seen, with its file of that name under /proc."""
+    for entry in filter(str.isdecimal, os.listdir("/proc") if sys.platform == "linux" else ()):
+        with contextlib.suppress(OSError), open(f"/proc/{entry}/{name}", "rb") as file:
+            if content := file.read():
+                yield int(entry), content
+
+
 def descendants(ancestor: int) -> list[int]:
     children = defaultdict(list)
-    for entry in filter(str.isdecimal, os.listdir("/proc") if sys.platform == "linux" else ()):
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{entry}/stat", "rb") as file:
-            children[int(file.read().rpartition(b")")[2].split()[1])].append(int(entry))
+    for pid, status in each_process("stat"):
+        children[int(status.rpartition(b")")[2].split()[1])].append(pid)
     found = list(children[ancestor])
     for pid in found:
         found += children.pop(pid, [])
     return found
+
+
+def signal_each(pids: Iterable[int], number: int) -> bool:
+    """Whether any was there to be signalled."""
+    signalled = False
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+            signalled = True
+    return signalled
+
+
+def kill_marked(variable: str) -> None:
+    """For daemons that have lost their reaper. Each still has the environment that it inherited."""
+    deadline, mark = time.monotonic() + KILL_PATIENCE, variable.encode()
+    while time.monotonic() < deadline:
+        marked = (pid for pid, environ in each_process("environ") if mark in environ.split(b"\0"))
+        if not signal_each(marked, signal.SIGKILL):
+            return
+        time.sleep(0.005)
 
 
 def kill_descendants() -> None:
@@ -93,11 +121,6 @@ def kill_descendants() -> None:
     deadline = time.monotonic() + KILL_PATIENCE
     while time.monotonic() < deadline:
         list(reap())
-        signalled = False
-        for pid in descendants(os.getpid()):
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGKILL)
-                signalled = True
-        if not signalled:
+        if not signal_each(descendants(os.getpid()), signal.SIGKILL):
             return
         time.sleep(0.005)

@@ -6,15 +6,18 @@ import contextlib
 import faulthandler
 import io
 import os
+import signal
 import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from traceback import walk_stack
+from types import FrameType
 
 from tpulaunch.model import events
 from tpulaunch.worker import streams, threads, tracebacks
 from tpulaunch.worker.context import current
-from tpulaunch.worker.processes import DUMP_SIGNAL
+from tpulaunch.worker.processes import DUMP_SIGNAL, QUERY_SIGNAL
 
 
 def attach_process(index: int | None) -> None:
@@ -31,6 +34,18 @@ def attach_process(index: int | None) -> None:
     # faulthandler needs no GIL, so it answers even from inside a stuck collective.
     faulthandler.enable(dump_writer, all_threads=False)
     faulthandler.register(DUMP_SIGNAL, dump_writer, all_threads=True)
+    signal.signal(QUERY_SIGNAL, _answer_query)
+
+
+def _answer_query(_: int, frame: FrameType | None) -> None:
+    """It never runs in a process that is stuck in a collective."""
+    stack = [each.f_code for each, _ in walk_stack(frame)]
+    handler = signal.getsignal(signal.SIGTERM)
+    code = getattr(getattr(handler, "func", handler), "__code__", None)
+    # An exit handler is called from no Python code. These two only wait for what still runs.
+    is_exiting = stack and stack[-1].co_name not in ("<module>", "_shutdown", "_exit_function")
+    if is_exiting or code in stack:
+        current().channel.send(events.InHandler())
 
 
 @contextlib.contextmanager

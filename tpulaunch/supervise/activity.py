@@ -1,0 +1,69 @@
+"""Tell from /proc whether a process is working or only waiting. Off Linux, none seems to work."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+
+from tpulaunch.worker.processes import descendants
+
+# More than the heartbeats of a runtime's own threads come to.
+_CPU_SECONDS, _BYTES = 0.1, 32 << 10
+
+
+@dataclass(frozen=True)
+class Counters:
+    """Of a process and its descendants, since they began."""
+
+    cpu_seconds: float = 0.0
+    bytes_moved: int = 0
+    written_by_main_threads: int = 0
+
+    @classmethod
+    def of(cls, pid: int) -> Counters:
+        ticks = moved = written = 0
+        for each in (pid, *descendants(pid)):
+            with contextlib.suppress(OSError, IndexError):
+                ticks += sum(map(int, _read(each, "stat").rpartition(")")[2].split()[11:15]))
+                moved += sum(map(int, _fields(each, "io", "[rw]char")))
+                written += int(_fields(each, f"task/{each}/io", "wchar")[0])
+        return cls(ticks / os.sysconf("SC_CLK_TCK"), moved, written)
+
+    def shows_work_since(self, earlier: Counters) -> bool:
+        return (
+            self.written_by_main_threads > earlier.written_by_main_threads
+            or self.bytes_moved - earlier.bytes_moved >= _BYTES
+            or self.cpu_seconds - earlier.cpu_seconds >= _CPU_SECONDS
+        )
+
+
+def files_being_written(pid: int) -> dict[int, int]:
+    """By inode, how far it has got. A file that is appended to is a log, and no save."""
+    positions = {}
+    for link in Path(f"/proc/{pid}/fd").glob("*"):
+        with contextlib.suppress(OSError, ValueError):
+            position, flags = _fields(pid, f"fdinfo/{link.name}", "pos|flags")
+            writes = int(flags, 8) & os.O_ACCMODE and not int(flags, 8) & os.O_APPEND
+            if writes and stat.S_ISREG((status := link.stat()).st_mode):
+                positions[status.st_ino] = int(position)
+    return positions
+
+
+def dies_of_sigterm(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        masks = _fields(pid, "status", "SigIgn|SigCgt")
+        return not any(int(mask, 16) >> (signal.SIGTERM - 1) & 1 for mask in masks)
+    return True
+
+
+def _read(pid: int, name: str) -> str:
+    return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
+
+
+def _fields(pid: int, name: str, keys: str) -> list[str]:
+    return re.findall(rf"^(?:{keys}):\s*(\S+)", _read(pid, name), re.MULTILINE)

@@ -70,6 +70,9 @@ FAILURES = [
     Failure("missing-module", "", [Fix("run from the folder that holds it", "python -m train")],
         "cd / && python -c 'import train'"),
 
+    Failure("written-for-a-gpu", XLA + "torch.ones(1).to('cuda')",
+        [Fix("torch_xla.device()", "tpulaunch run --simulate v5e-1 train.py", ("'cuda'", "torch_xla.device()"))]),
+
     # Starting the ranks.
     Failure("worker-addresses-mismatch", XMP + MAIN + "xmp.spawn(main, start_method='fork')",
         [USE_RUN, Fix("unset TPU_PROCESS_ADDRESSES CLOUD_TPU_TASK_ID", f"{{}}; {PYTHON}")],

@@ -6,7 +6,9 @@ from rig.project import fake_host
 
 XM = "import torch_xla.core.xla_model as xm\n"
 XMP = "import torch_xla.distributed.xla_multiprocessing as xmp\n"
-TRAINER = "from transformers import Trainer, HfArgumentParser\nTrainer().train()\n"
+TRAINER = (
+    "from transformers import Trainer, HfArgumentParser\nTrainer(HfArgumentParser()).train()\n"
+)
 GUARD = 'if __name__ == "__main__":\n    '
 
 
@@ -21,12 +23,17 @@ def v5e(machine):
         (XM + "xm.optimizer_step(o)", "xmp"),
         ("from torch_xla.runtime import world_size as n\nn()", "xmp"),
         ("import torch_xla\ntorch_xla.core.xla_model.all_reduce('sum', t)", "xmp"),
-        ("from torch_xla.distributed import parallel_loader as p\np.MpDeviceLoader(l, d)", "xmp"),
+        (
+            "from torch_xla.distributed import parallel_loader as p\np.MpDeviceLoader(l, d)",
+            "python",
+        ),
         ("def _mp_fn(index): pass", "xmp"),
         ("import jax\n" + XM + "xm.rendezvous('x')", "xmp"),
         (TRAINER + "def _mp_fn(index): pass", "accelerate"),
         ("import transformers\nclass Mine(transformers.Seq2SeqTrainer): pass", "accelerate"),
-        ("from trl import SFTTrainer", "accelerate"),
+        ("from trl import SFTTrainer\nSFTTrainer()", "accelerate"),
+        ("from trl import SFTTrainer\ndef log(t: SFTTrainer): isinstance(t, SFTTrainer)", "python"),
+        ("import jax, lightning\nlightning.Trainer()\njax.devices()", "jax"),
         ("import accelerate\naccelerate.Accelerator()", "accelerate"),
         (XM + "import torch_xla.runtime as xr\nxr.use_spmd()\nxm.optimizer_step(o)", "spmd"),
         (TRAINER + "config = {'xla_fsdp_v2': True}", "spmd"),
@@ -72,6 +79,35 @@ def test_local_modules_count_only_as_far_as_the_script_uses_them(v5e):
     plan = v5e.plan("from lib import helpers\nhelpers.log()", files=files)
     assert (plan.job.engine, plan.job.spawns_itself) == ("python", False)
     assert "--engine xmp" in plan.notices[0].text
+
+
+XS = "def never_called():\n    import torch_xla.distributed.spmd as xs\ndef total(xs): return xs.sum()"
+TRIES = "from accelerate.state import PartialState\ndef log(): PartialState()"
+REEXPORTS = "from accelerate import Accelerator, notebook_launcher"
+
+
+@pytest.mark.parametrize(
+    ("source", "library", "engine"),
+    [
+        ("import jax\nfrom lib import total\ntotal(jax.devices())", XS, "jax"),
+        ("from lib import total\ntotal(1)", XS, "python"),
+        ("import jax, lib\njax.devices()\nlib.log()", TRIES, "jax"),
+        ("from lib import Accelerator\nAccelerator()", REEXPORTS, "accelerate"),
+        ("from lib import *\nmain()", "import jax\ndef main(): jax.devices()", "jax"),
+        ("import lib\nlib.main()", "def main():\n    from trl import SFTTrainer as T\n    T()", "accelerate"),
+    ],
+)  # fmt: skip
+@pytest.mark.parametrize("place", ["lib.py", "../site-packages/lib.py"])
+def test_only_what_is_called_counts_and_the_script_outranks_it(v5e, source, library, engine, place):
+    job = v5e.plan(source, files={place: library}).job
+    assert (job.engine, job.spawns_itself) == (engine, False)
+
+
+def test_thin_evidence_and_a_limit_are_said(v5e):
+    assert v5e.plan("import torch\ntorch.ones(1)").choice.reason.startswith("unsure")
+    files = {"big.py": "import jax\ndef main(): jax.devices()\n" + "#" * (1 << 20)}
+    plan = v5e.plan("import big\nbig.main()", files=files)
+    assert plan.choice.reason.startswith("unsure") and "KiB" in plan.notices[0].text
 
 
 def test_naming_a_function_bypasses_the_scripts_own_spawn(v5e):

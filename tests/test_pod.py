@@ -69,7 +69,7 @@ def finish_well(project, hosts, launchers):
 
 def test_a_killed_rank_stops_all_and_every_host_names_it(project, cluster):
     hosts = add_slice(cluster)
-    launchers = [start(project, host, "train.py", 99) for host in hosts]
+    launchers = [start(project, host, "--grace", 1, "train.py", 99) for host in hosts]
     wait_for_ranks(hosts)
     kill_rank(hosts[2])
     for launcher in launchers:

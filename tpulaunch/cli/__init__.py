@@ -7,7 +7,7 @@ import errno
 import importlib.util
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tpulaunch import __version__
@@ -40,9 +40,14 @@ _FIXES = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    return guarded(lambda: _dispatch(list(sys.argv[1:] if argv is None else argv)))
+
+
+def guarded(command: Callable[[], int]) -> int:
+    """Gives a message and a status in place of a traceback."""
     try:
         _fill_closed_streams()
-        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        status = command()
         sys.stdout.flush()
     except LaunchError as error:
         print(f"tpulaunch: error: {error}", file=sys.stderr)

@@ -23,6 +23,7 @@ from tpulaunch.remote.host_list import read_hosts
 from tpulaunch.remote.run import RemoteRun, rehearsal_of
 from tpulaunch.remote.snapshot import Snapshot
 from tpulaunch.remote.ssh import Transport
+from tpulaunch.script.commands import read_command
 from tpulaunch.supervise.console import Screen
 
 MAX_REHEARSED_HOSTS = 16
@@ -85,12 +86,19 @@ def make_request(options: RunOptions, target: str, as_module: bool, args: list[s
         return str(whole.relative_to(folder))
 
     needed = []
-    name, _, function = target.rpartition(":") if not os.path.exists(target) else ("", "", "")
-    # A module may be installed only on the hosts.
-    if not as_module and (not name or name.endswith(".py")):
-        found = script.read(target, args, folder).target
+    line = read_command([*["-m"] * as_module, target, *args], folder)
+    name = line.target
+    name = name if os.path.exists(name) else name.rpartition(":")[0] or name
+    # A module or a program may be installed only on the hosts.
+    is_sent = os.path.exists(name) and Path(name).resolve().is_relative_to(folder)
+    is_script = name.endswith((".py", ".sh")) or is_sent
+    if is_script and not line.as_module and line.target in (words := [target, *args]):
+        found = script.read(target, args, folder, as_module, engine="xmp").target
         needed.append(relative(found.path, "TARGET"))
-        target = f"{needed[0]}:{function}" if name else needed[0]
+        words[words.index(line.target)] = line.target.replace(name, needed[0], 1)
+        target, *args = words
+    if line.launcher and (config := line.launcher.options.get("accelerate_config")):
+        needed.append(relative(config, "--config_file"))
     job, setup = options.job, options.setup
     if config := job.accelerate_config:
         job = replace(job, accelerate_config=relative(config, "--accelerate-config"))

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
 import sys
+import tempfile
 import time
+from collections.abc import Iterator
+from pathlib import Path
 
 from tpulaunch.model.outcome import State
 from tpulaunch.records.logfile import LogFile
 from tpulaunch.records.store import Record
 from tpulaunch.remote.fanout import Fanout
+from tpulaunch.remote.hosts import Unreachable
+from tpulaunch.remote.results import download_rank_logs
 from tpulaunch.remote.run import as_stored, ask_hosts, reconnect
 from tpulaunch.supervise.console import Console, Screen, file_sink
 from tpulaunch.supervise.stopping import StopRequests
@@ -44,4 +50,16 @@ def stop(record: Record) -> None:
         while ask_hosts(record, group) == "running":
             time.sleep(0.2)
         if silent := [remote for remote in group.remotes if remote.error]:
+            if record.is_unattended():
+                raise Unreachable(
+                    f"Cannot reach {group.name(silent)}, so the job may still be running. Try again."
+                )
             print(f"tpulaunch: warning: cannot reach {group.name(silent)}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def rank_logs(record: Record) -> Iterator[Path]:
+    """A folder that holds the hosts' `attempt-*/rank-*.log` for a while."""
+    with reconnect(record) as group, tempfile.TemporaryDirectory() as folder:
+        download_rank_logs(group, Path(folder))
+        yield Path(folder)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 
 from tpulaunch import pipeline, script
 from tpulaunch.cli import import_command_module
@@ -14,7 +13,10 @@ from tpulaunch.options.parser import Command
 from tpulaunch.redact import Redactor
 from tpulaunch.supervise.console import Screen
 
-TARGETS = "TARGET is path.py, path.py:func, pkg.mod:func or -m pkg.mod. ARGS reach it unchanged."
+TARGETS = (
+    "TARGET is path.py, path.py:func, pkg.mod:func, -m pkg.mod, a shell script, a program, or a "
+    "line for python or another launcher. ARGS reach it unchanged."
+)
 
 
 def split_target(operands: list[str]) -> tuple[str, bool, list[str]]:
@@ -25,14 +27,12 @@ def split_target(operands: list[str]) -> tuple[str, bool, list[str]]:
     if not operands:
         raise LaunchError(f"Name what to run, as in `tpulaunch run train.py`. {TARGETS}")
     target, *args = operands
-    if target in ("python", "python3") and not os.path.exists(target):
-        raise LaunchError(f"Leave out `{target}`: tpulaunch starts Python itself.")
     return target, as_module, args
 
 
-def read_script(operands: list[str]) -> script.Script:
+def read_script(operands: list[str], engine: str = "auto") -> script.Script:
     target, as_module, args = split_target(operands)
-    return script.read(target, args, pipeline.working_folder(), as_module)
+    return script.read(target, args, pipeline.working_folder(), as_module, engine=engine)
 
 
 def run(options: RunOptions, operands: list[str]) -> int:
@@ -41,11 +41,11 @@ def run(options: RunOptions, operands: list[str]) -> int:
     if options.cloud.tpu:
         return int(import_command_module("cloud").run_on_tpu(options, *split_target(operands)))
     if options.fanout.hosts or options.fanout.all_hosts:
-        from tpulaunch.cli import many_hosts
+        return int(import_command_module("many_hosts").fan_out(options, *split_target(operands)))
 
-        return many_hosts.fan_out(options, *split_target(operands))
-
-    with pipeline.prepare(read_script(operands), options.job, dry_run=options.dry_run) as launch:
+    with pipeline.prepare(
+        read_script(operands, options.job.engine), options.job, dry_run=options.dry_run
+    ) as launch:
         plan = launch.plan
         hide = Redactor({**launch.environ, **plan.environ}, plan.job.args)
         if options.dry_run:
@@ -54,9 +54,9 @@ def run(options: RunOptions, operands: list[str]) -> int:
             )
             return 0
         if options.job.simulate and plan.job.pod:
-            from tpulaunch.cli import many_hosts
-
-            return many_hosts.rehearse(options, *split_target(operands))
+            return int(
+                import_command_module("many_hosts").rehearse(options, *split_target(operands))
+            )
 
         job = launch.open_run()
         if not options.detach:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import re
@@ -14,7 +13,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from tpulaunch.cli import remote_runs
+from tpulaunch.cli import import_command_module
 from tpulaunch.deploy import status
 from tpulaunch.errors import LaunchError
 from tpulaunch.options.fields import option, switch
@@ -23,8 +22,6 @@ from tpulaunch.options.readers import read_ranks
 from tpulaunch.records import logfile
 from tpulaunch.records.folders import runs_folder
 from tpulaunch.records.store import Record, find_record, list_records
-from tpulaunch.remote.hosts import Unreachable
-from tpulaunch.remote.run import rank_logs, reminder_of
 from tpulaunch.supervise.console import SharedOutput, Writer
 
 _RECENT = 20
@@ -49,12 +46,16 @@ class StopOptions:
     quiet: bool = switch("print nothing")
 
 
+def _remote() -> Any:
+    return import_command_module("remote_runs")
+
+
 def ps(options: PsOptions, _: list[str]) -> int:
     runs = []
     for age, record in enumerate(reversed(list_records(runs_folder(os.environ)))):
         try:
             if record.is_unattended():
-                state = remote_runs.state(record)
+                state = _remote().state(record)
                 runs.append({**record.summary(), "state": state})
             elif options.all or age < _RECENT or record.is_running():
                 runs.append(record.summary())
@@ -76,9 +77,8 @@ def ps(options: PsOptions, _: list[str]) -> int:
 
 
 def _remind(record: Record) -> None:
-    with contextlib.suppress(LaunchError):
-        if reminder := reminder_of(record):
-            print(f"tpulaunch: {reminder}", file=sys.stderr)
+    if reminder := record.reminder():
+        print(f"tpulaunch: {reminder}", file=sys.stderr)
 
 
 def _row(run: dict[str, Any]) -> tuple[str, ...]:
@@ -100,10 +100,10 @@ def logs(options: LogsOptions, operands: list[str]) -> int:
     if options.ranks != () and (run.get("remote") or run.get("rehearsal")):
         if options.follow:
             raise LaunchError("On several hosts, --ranks reads the logs once. Drop --follow.")
-        with rank_logs(record) as folder:
+        with _remote().rank_logs(record) as folder:
             _print_logs(record, folder, options)
     elif record.is_unattended() or (run.get("transcript_incomplete") and run.get("remote")):
-        remote_runs.logs(record, options.follow)
+        _remote().logs(record, options.follow)
         _remind(record)
     else:
         _print_logs(record, record.folder, options)
@@ -150,7 +150,7 @@ def stop(options: StopOptions, operands: list[str]) -> int:
 
     was_running = record.is_running() or record.is_unattended()
     if record.is_unattended():
-        remote_runs.stop(record)
+        _remote().stop(record)
         _remind(record)
     elif was_running:
         try:
@@ -159,8 +159,6 @@ def stop(options: StopOptions, operands: list[str]) -> int:
             raise LaunchError(f"Cannot write to {record.folder}: {error.strerror}.") from None
     while record.is_running():
         time.sleep(0.05)
-    if record.is_unattended():
-        raise Unreachable(f"Run {record.id} may still be running. Try again when its hosts answer.")
     if not options.quiet:
         happened = "stopped" if was_running else "had already ended"
         print(

@@ -209,8 +209,8 @@ class Lifecycle:
         if self._reason_to_keep and not tpu.is_dead:
             self._say(f"keeping {tpu}: {self._reason_to_keep}")
             return
-        self._provider.delete(tpu)
         self._run.leave_hosts()
+        self._provider.delete(tpu)
 
 
 def _may_be_a_loss(outcome: Outcome, fanout: Fanout) -> bool:

@@ -145,8 +145,11 @@ def _supervise(spec: Spec) -> int:
     if not _await_metadata(spec):
         spec.report("failed to start: the metadata does not list the slice's hosts")
         return TRY_AGAIN
-    found = script.read(spec.target, spec.args, Path.cwd(), spec.as_module, sys.path)
-    with pipeline.prepare(found, build(JobOptions, spec.options)) as launch:
+    options = build(JobOptions, spec.options)
+    found = script.read(
+        spec.target, spec.args, Path.cwd(), spec.as_module, sys.path, options.engine
+    )
+    with pipeline.prepare(found, options) as launch:
         run = launch.open_run(secret_names=spec.secrets, restarted=spec.started.exists())
         with contextlib.suppress(OSError):
             spec.started.touch()

@@ -111,7 +111,7 @@ def _check(options: StartupOptions, target: str, as_module: bool) -> None:
         raise LaunchError(f"--code takes an archive from a bucket: {', '.join(ARCHIVES)}.")
     if code and not (is_git(code) or code.startswith(("gs://", "/"))):
         raise LaunchError("--code takes a git URL, a gs:// archive, or an absolute path on the VM.")
-    is_file = not as_module and (":" not in target or ".py:" in target)
+    is_file = not as_module and (re.search(r"\.(py|sh)(:|$)", target) or os.sep in target)
     if not code and is_file and not os.path.isabs(target):
         raise LaunchError(
             f"A new VM has no {target:.80}. Say where it gets the code: --code with a git URL, a "

@@ -14,15 +14,19 @@ _LEFT_OUT = tuple(
     for name in (
         "cloud/", "templates/", "deploy/startup.py", "deploy/jobset.py", "deploy/templates.py",
         "deploy/vm_bundle.py", "cli/cloud.py", "cli/render.py", "cli/completion.py",
-        "diagnose/page.py", "notebook/magic.py",
+        "diagnose/page.py", "notebook/magic.py", "cli/many_hosts.py", "cli/remote_runs.py",
+        "cli/fetch.py", "remote/",
     )
 )  # fmt: skip
+_KEPT = [f"tpulaunch/remote/{name}.py" for name in ("__init__", "bundle", "setup")]
 _SMALLEST = {"preset": 6 | lzma.PRESET_EXTREME, "pb": 0, "lc": 4}
 
 
 @functools.cache
 def archive() -> bytes:
-    needed = {k: v for k, v in bundle.sources().items() if not k.startswith(_LEFT_OUT)}
+    needed = {
+        k: v for k, v in bundle.sources().items() if k in _KEPT or not k.startswith(_LEFT_OUT)
+    }
     return bundle.pack({name: without_prose(source) for name, source in needed.items()}, _SMALLEST)
 
 

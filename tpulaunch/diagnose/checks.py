@@ -20,7 +20,7 @@ from tpulaunch.model.job import Device, Start
 from tpulaunch.model.remedies import GPU_ONLY
 from tpulaunch.model.versions import release
 from tpulaunch.options.groups import JobOptions
-from tpulaunch.plan import Plan, arguments
+from tpulaunch.plan import Plan, arguments, gpu_code
 from tpulaunch.plan.placement import place
 from tpulaunch.script import Script
 
@@ -114,6 +114,8 @@ def _script(script: Script, host: Host, choice: Choice) -> Iterator[Finding]:
         yield finding("torch-xla-api-drift", evidence, fix=versions.install_line("torch_xla", host))
     if choice.engine.start is Start.SCRIPT_SPAWNS and script.usage.find(ENABLES_SPMD):
         yield finding("spmd-with-multiprocess", choice.reason, "warning", "Drop the spawn.")
+    if host.chips and not choice.framework.uses_tpu and (lines := gpu_code.lines(script)):
+        yield finding("written-for-a-gpu", "\n".join(lines), "warning")
     if not choice.framework.torch_xla:
         return
     for problem in arguments.problems(script, host.frameworks):

@@ -5,11 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tpulaunch.frameworks import Framework
+from tpulaunch.frameworks.jax import USES_JAX
+from tpulaunch.frameworks.torch_xla import USES_TORCH_XLA
 from tpulaunch.host import Host
 from tpulaunch.model.environment import Environment
 from tpulaunch.model.job import Start
 from tpulaunch.script import Script
 from tpulaunch.script.usage import Use
+
+_ANY_FRAMEWORK = f"{USES_JAX}|{USES_TORCH_XLA}"
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,12 @@ class Clues:
 
     def find(self, pattern: str, reached_only: bool = False) -> Use | None:
         return self.script.usage.find(pattern, reached_only)
+
+    def find_framework(self, pattern: str) -> Use | None:
+        """An import counts too, but only where the script is seen to use no framework."""
+        if use := self.find(pattern):
+            return use
+        return None if self.find(_ANY_FRAMEWORK) else self.script.usage.find_import(pattern)
 
 
 class Engine:

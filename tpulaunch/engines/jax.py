@@ -12,7 +12,7 @@ class Jax(Engine):
     start, framework = Start.ONCE, JAX
 
     def recognise(self, clues: Clues) -> Choice | None:
-        if clues.find(USES_TORCH_XLA) or use_of_torch_tpu(clues.script, clues.host):
+        if clues.find_framework(USES_TORCH_XLA) or use_of_torch_tpu(clues.script, clues.host):
             return None  # One of those has the chips.
-        use = clues.find(USES_JAX)
+        use = clues.find_framework(USES_JAX)
         return Choice(self, JAX, f"it uses {use}") if use else None

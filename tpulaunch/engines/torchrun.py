@@ -24,7 +24,7 @@ class Torchrun(Engine):
             return None
         if use_of_torch_tpu(clues.script, clues.host):
             return Choice(self, TORCH_TPU, f"it uses {group}")
-        if not clues.find(USES_XLA_BACKEND):
+        if not clues.find_framework(USES_XLA_BACKEND):
             return Choice(self, self.framework, f"it uses {group}")
         if obstacle := _obstacle_to_xla(clues.host):
             return Choice(Xmp(), TORCH_XLA, f"it uses {group}, and {obstacle}")

@@ -8,7 +8,7 @@ from tpulaunch.model.job import Start
 _DATA_PARALLEL = (
     rf"{IN_TORCH_XLA}((get|get_local|global|local|is_master)_ordinal|(xrt_)?world_size|optimizer_step"
     r"|all_reduce|all_gather|all_to_all|reduce_scatter|reduce_gradients|mesh_reduce|rendezvous"
-    r"|collective_\w+|broadcast_master_param|MpDeviceLoader|ParallelLoader|xla_backend"
+    r"|collective_\w+|broadcast_master_param|xla_backend"
     r"|XlaFullyShardedDataParallel|ZeroRedundancyOptimizer)|def _mp_fn|'xla://'"
 )
 

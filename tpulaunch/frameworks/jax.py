@@ -7,8 +7,9 @@ from tpulaunch.host import Host
 from tpulaunch.model.environment import Environment
 from tpulaunch.model.hardware import Share
 from tpulaunch.script import Script
+from tpulaunch.script.survey import JAX_LIBRARIES
 
-USES_JAX = r"(jax|flax|optax|equinox|haiku|torchax|numpyro)(\..+)?"
+USES_JAX = rf"({JAX_LIBRARIES})(\..+)?"
 USES_TENSORFLOW = r"(tensorflow|keras|tf_keras|keras_hub|keras_nlp)(\..+)?"
 
 

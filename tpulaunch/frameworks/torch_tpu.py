@@ -13,6 +13,7 @@ from tpulaunch.script import Script
 from tpulaunch.script.usage import Use
 
 _TOPOLOGY, _ADDRESSES = "TORCH_TPU_TOPOLOGY", "TORCH_TPU_SLICEBUILDER_ADDRESSES"
+_NAMES = r"torch(_|\.)tpu(\..+)?|'(.*:)?tpu_dist'"
 
 
 def use_of_torch_tpu(script: Script, host: Host) -> Use | None:
@@ -20,7 +21,7 @@ def use_of_torch_tpu(script: Script, host: Host) -> Use | None:
     find, installed = script.usage.find, "torch_tpu" in host.frameworks
     if not installed and find(USES_XLA_BACKEND):
         return None
-    named = find(r"torch(_|\.)tpu(\..+)?|'(.*:)?tpu_dist'")
+    named = find(_NAMES) or script.usage.find_import(_NAMES)
     return named or (find(r"'tpu(:\d)?'") if installed and find(r"torch\..+") else None)
 
 

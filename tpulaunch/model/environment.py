@@ -40,7 +40,7 @@ class Environment:
         """`given` holds the values of --env, which no later edit may touch."""
         self.values = {**inherited, **given}
         self.given = given
-        self._inherited = inherited
+        self.inherited = inherited
         self._reasons = dict.fromkeys(given, "given with --env")
 
     def __contains__(self, name: str) -> bool:
@@ -65,7 +65,7 @@ class Environment:
 
     def changes(self) -> list[Change]:
         edits = (
-            Change(name, self._inherited.get(name), self.values.get(name), reason)
+            Change(name, self.inherited.get(name), self.values.get(name), reason)
             for name, reason in self._reasons.items()
         )
         return [edit for edit in edits if edit.old != edit.new or edit.name in self.given]

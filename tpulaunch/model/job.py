@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import json
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 RESTARTS = "JOBSET_RESTART_ATTEMPT"  # How often Kubernetes has restarted the job.
 
@@ -33,6 +34,8 @@ class Target:
     sys_path: list[str]  # Goes in front of sys.path.
     module: str | None = None  # Its dotted name, when it runs as part of a package or by -m.
     function: str | None = None  # Called after the top level has run.
+    program: list[str] = field(default_factory=list)  # What to start, if it is no Python code.
+    is_shell: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ class Job:
     preload: bool = False
     hidden_modules: list[str] = field(default_factory=list)  # Importing these fails.
     accelerate_config: str | None = None
+    accelerate_flags: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)  # Of the installed frameworks.
     meant_for_xla: bool = False  # A rehearsal of accelerate is, though it runs without.
     remedies: bool = False
@@ -82,6 +86,11 @@ class Job:
     variables_at_import: dict[str, dict[str, str | None]] = field(default_factory=dict)
     overruled_writes: dict[str, str] = field(default_factory=dict)
     script_removes: list[str] = field(default_factory=list)
+    for_inner_commands: dict[str, Any] = field(default_factory=dict)  # Of a program.
+    # For a job that runs once, and may yet show that it is another kind.
+    may_ask_for_ranks: bool = False
+    if_it_spawns: dict[str, Any] | None = None  # The `changes` to its variables, and to this `job`.
+    if_it_starts_jax: dict[str, str | None] = field(default_factory=dict)
 
     # Filled in by the entry point and the supervisor.
     payload: int | None = None  # An open file with a notebook's code, which stands for the target.

@@ -21,6 +21,7 @@ _ECHO = re.compile(
     r"|JAX distributed service detected fatal|Coordination service agent|leader task was preempted"
     r"|gloo.*(Read error|Broken pipe|Connection refused)|Gloo \w+ failed"
 )
+WANTS_RANKS = "tpulaunch.WantsRanks"  # In place of an error's class. The engine follows it.
 _USAGE_STATUS = 2  # argparse, click and Fire.
 
 
@@ -144,6 +145,12 @@ class Outcome:
         too_large = any(finding.id == "hbm-oom" for finding in self.findings)
         in_training = "in evaluation_loop" not in first.traceback
         return first.batch_size // 2 if too_large and in_training else 0
+
+    @property
+    def wanted_ranks(self) -> tuple[str, str] | None:
+        """The engine, and what the job asked for. On a pod any host may be the one to say."""
+        asking = (each for each in self.failures if WANTS_RANKS in each.errors)
+        return next(((each.errors[-1], each.traceback) for each in asking), None)
 
     @property
     def incurable(self) -> str | None:

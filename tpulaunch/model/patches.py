@@ -114,6 +114,23 @@ PATCHES = (
           "os", "_Environ",
           "", lambda job: job.overruled_writes or job.script_removes, required=_always),
 
+    # A job that was started as one process.
+    *(
+        Patch(f"ranks-for-{name}", f"starts the job again as ranks if it asks for {what}",
+              module, targets, f"dispatch.watch_{name}", lambda job: job.may_ask_for_ranks)
+        for name, what, module, targets in (
+            ("accelerate", "accelerate's", "accelerate.state", "PartialState.__init__"),
+            ("process_group", "a process group", "torch.distributed", "init_process_group"),
+            ("collectives", "a collective", "torch_xla.core.xla_model",
+             "optimizer_step reduce_gradients all_reduce all_gather mesh_reduce"),
+        )
+    ),
+    Patch("first-step", "keeps a job that has trained from being started again",
+          "torch.optim", "Optimizer.__init__ Optimizer.register_step_post_hook",
+          "dispatch.watch_steps", lambda job: job.may_ask_for_ranks, since=(2, 0)),
+    Patch("late-jax", "repairs the environment for JAX, if the job turns out to start it",
+          "jax.version", "__version__", "dispatch.repair_for_jax", lambda job: job.if_it_starts_jax),
+
     # JAX.
     Patch("jax-initialize", "gives jax.distributed.initialize() this job's hosts",
           "jax", "_src.distributed.initialize _src.distributed.global_state.client "

@@ -14,8 +14,9 @@ from typing import Any
 from tpulaunch.model.job import Target
 from tpulaunch.notebook import needs
 from tpulaunch.notebook.packing import Packer, variables_of
-from tpulaunch.script import Script, preamble, usage
+from tpulaunch.script import Script, preamble
 from tpulaunch.script.modules import Finder, Module
+from tpulaunch.script.survey import survey
 
 
 def as_script(
@@ -40,15 +41,17 @@ def as_script(
     ]
     # Imports go last for the evidence, so that it points at the user's own lines.
     mentions = [ast.Expr(ast.Name(each.__name__, ast.Load())) for each in packer.functions]
-    everything = Module(label, _module([*body, *definitions, *mentions, *imports]))
+    aliases = (statement.names[0] for statement in imports)
+    used = [ast.Expr(ast.Name(each.asname or each.name, ast.Load())) for each in aliases]
+    everything = Module(label, _module([*body, *definitions, *mentions, *imports, *used]))
     in_order = Module(label, _module([*imports, *body, *definitions]))
 
     search_path = [folder or str(cwd) for folder in sys.path]
-    finder = Finder([], search_path)
+    finder = Finder([str(cwd)], search_path)
     return Script(
         target=Target(label, label, search_path),
         args=list(args),
-        usage=usage.survey(everything, finder, None, skip_guard=False),
+        usage=survey(everything, finder, None, skip_guard=False),
         preamble=preamble.read(in_order, finder, skip_guard=False),
         argument_files={},
         sent=True,
@@ -59,7 +62,7 @@ def _module(statements: list[ast.stmt]) -> ast.Module:
     return ast.Module(statements, type_ignores=[])
 
 
-def _import_of(value: Any, name: str | None) -> ast.stmt | None:
+def _import_of(value: Any, name: str | None) -> ast.Import | ast.ImportFrom | None:
     if isinstance(value, types.ModuleType):
         return ast.Import([ast.alias(value.__name__, name)])
     module, member = getattr(value, "__module__", None), getattr(value, "__name__", None)
@@ -102,5 +105,6 @@ def _guess(code: types.CodeType, variables: Mapping[str, Any]) -> Iterator[ast.s
     modules |= {n for n in names if n.partition(".")[0] in ("torch_xla", "jax", "accelerate")}
     modules |= names & {"transformers"}
     for module in sorted(modules):
+        yield ast.Import([ast.alias(module, module)])
         for name in sorted(names):
             yield ast.Expr(ast.Attribute(ast.Name(module, ast.Load()), name, ast.Load()))

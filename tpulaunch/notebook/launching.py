@@ -125,6 +125,7 @@ def send(
         run = dataclasses.replace(prepared, plan=plan).open_run(prints_report=False)
         with callers_screen() as screen:
             outcome = run.execute(screen)
+        plan = run.plan
 
     try:
         _raise_unless_succeeded(outcome, run)

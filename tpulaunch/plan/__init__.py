@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from tpulaunch.model.environment import Change, Environment
 from tpulaunch.model.job import Device, Job, Pod
 from tpulaunch.model.notice import Notice
 from tpulaunch.options.groups import JobOptions
-from tpulaunch.plan import accelerate_config, advice, arguments, lifting
+from tpulaunch.plan import accelerate_config, advice, arguments, fallbacks, lifting
 from tpulaunch.plan.model import Plan
 from tpulaunch.plan.placement import Placement, place
 from tpulaunch.script import Script
@@ -42,7 +43,8 @@ def make_plan(
     env = Environment(environ, options.env)
     choice = engines.choose(Clues(script, env, host), options.engine)
     engine, framework = choice.engine, choice.framework
-    if options.accelerate_config and not framework.takes_accelerate_config:
+    takes_config = framework.takes_accelerate_config or script.target.program or script.launcher
+    if options.accelerate_config and not takes_config:
         raise LaunchError(
             f"--accelerate-config would be ignored: the engine is {engine.name}, because "
             f"{choice.reason}. Drop it, or add --engine accelerate."
@@ -69,6 +71,7 @@ def make_plan(
         notices += accelerate_config.apply(env, read_config(), placement)
 
     caches: list[dict[str, str]] = []
+    site = None
     # Hosts with caches of their own would compile at different times, and wait on each other.
     if cache_root and not (options.no_cache or placement.pod or script.usage.find(_OWN_CACHE)):
         site = CacheSite(cache_root, placement.chip_ids if on_tpu else (), choice.process_per_chip)
@@ -96,6 +99,7 @@ def make_plan(
         preload=shares_imports and framework.survives_fork and not options.no_preload,
         hidden_modules=framework.hidden_modules(env),
         accelerate_config=options.accelerate_config,
+        accelerate_flags=script.launcher.accelerate_flags if script.launcher else [],
         versions=dict(host.frameworks),
         meant_for_xla=meant_for_xla,
         remedies=meant_for_xla and not options.no_remedies,
@@ -105,6 +109,17 @@ def make_plan(
         overruled_writes=lifting.overruled(env, script.preamble),
         script_removes=lifting.removed(script.preamble),
     )
+    if script.target.program:
+        job = replace(job, for_inner_commands=fallbacks.for_inner_commands(script, options))
+    elif job.driver_is_rank and job.owns_jax:
+        job = replace(
+            job,
+            may_ask_for_ranks=options.engine == "auto",
+            if_it_spawns=fallbacks.if_it_spawns(host, options, env, group, taken),
+            if_it_starts_jax={}
+            if framework.uses_tpu
+            else fallbacks.if_it_starts_jax(host, script, env, site),
+        )
     asks_for_tpu = framework.uses_tpu or options.require_tpu or options.chips_wanted
     needs_tpu = on_tpu and bool(asks_for_tpu)
     changes, ids = env.changes(), placement.chip_ids

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from tpulaunch.engines import Choice
+from tpulaunch.engines.base import IMPOSED
 from tpulaunch.frameworks.torch_xla import TRAINER
 from tpulaunch.model.job import Device
 from tpulaunch.model.notice import Notice
+from tpulaunch.plan import gpu_code
 from tpulaunch.plan.placement import Placement
+from tpulaunch.redact import redact_args
 from tpulaunch.script import Script
+from tpulaunch.script.modules import MAX_FOLLOWED_BYTES
 
 _BROADCASTS = r".*\.(broadcast\w*|collective_broadcast|DistributedDataParallel)"
 _SEEDS = r".*\b(manual_seed|set_seed|seed_everything|enable_full_determinism|load_state_dict)"
@@ -25,8 +29,18 @@ def review(script: Script, choice: Choice, placement: Placement) -> list[Notice]
                 f"{name} calls none of its functions. To run one, name it: {name}:{functions[-1]}"
             )
         )
-    other = choice.framework.per_device_engine
-    if choice.engine.plain and other and not choice.process_per_chip:
+    if script.launcher and script.launcher.set_aside:
+        text = f"set aside these options of `{script.launcher.name}`: "
+        notices.append(Notice.note(text + ", ".join(redact_args(script.launcher.set_aside))))
+    if script.usage.is_cut_short and choice.reason != IMPOSED:
+        text = f"only the nearest {MAX_FOLLOWED_BYTES >> 10} KiB of the code that it leads to were read"
+        notices.append(Notice.note(text))
+    other = None if script.target.program else choice.framework.per_device_engine
+    gpu_lines = [] if choice.framework.uses_tpu else gpu_code.lines(script)
+    if gpu_lines and placement.device in (Device.TPU, Device.REHEARSAL):
+        text = "the script is written for a GPU, and will not use the TPU. See docs/porting.md:"
+        notices.append(Notice.warning("\n  ".join([text, *gpu_lines])))
+    elif choice.engine.plain and other and not (choice.process_per_chip or gpu_lines):
         other = "torchrun" if placement.device is Device.GPU else other
         notices.append(
             Notice.note(
@@ -48,7 +62,11 @@ def broadcasts(script: Script) -> bool:
 
 def _about_seeds(script: Script, choice: Choice) -> list[Notice]:
     find = script.usage.find
-    if not find(_TRAINS) or find(rf"{_BROADCASTS}|{_SEEDS}|model_init=.*"):
+    if (
+        script.usage.is_cut_short
+        or not find(_TRAINS)
+        or find(rf"{_BROADCASTS}|{_SEEDS}|model_init=.*")
+    ):
         return []
     if choice.framework.prepares_models and find(_LOADS):
         return []  # Loaded weights are equal, and the job itself will find any that are new.
@@ -77,7 +95,7 @@ def _about_threads(script: Script, choice: Choice) -> list[Notice]:
         notices = [Notice.warning(text)]
     else:
         notices = [Notice.warning(f"{shared}.")]
-    if use := find(_PROCESS_WIDE):
+    if use := find(_PROCESS_WIDE) or script.usage.find_import(_PROCESS_WIDE):
         text = (
             f"{use} keeps its state for the whole process, so the second thread may fail on "
             "flags or a config that the first has defined. Parse them once and call xmp.spawn "

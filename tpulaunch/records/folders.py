@@ -33,6 +33,10 @@ def cloud_folder(environ: Mapping[str, str]) -> Path:
     return _folder(environ, "cloud", "XDG_STATE_HOME", ".local/state")
 
 
+def learned_folder(environ: Mapping[str, str]) -> Path:
+    return _folder(environ, "engines", "XDG_CACHE_HOME", ".cache")
+
+
 def cache_folder(environ: Mapping[str, str]) -> Path | None:
     """None where it could not be written: torch_xla would fail on that."""
     folder = _folder(environ, "xla", "XDG_CACHE_HOME", ".cache")

@@ -82,12 +82,15 @@ class Record:
             )
         return False
 
-    def is_needed(self) -> bool:
-        """To reach a job, or results that have not been fetched."""
+    def reminder(self) -> str | None:
+        """What `tpulaunch fetch` has still to do for it."""
         with contextlib.suppress(LaunchError):
-            if (run := self.read()).get("remote") and run.get("pending"):
-                return True
-        return self.is_running() or self.is_unattended()
+            if (run := self.read()).get("remote") and (pending := run.get("pending")):
+                steps = ["brings back its results"] * ("fetch" in pending)
+                if tpu := pending.get("delete"):
+                    steps.append(f"deletes {tpu['name']}, which is billed")
+                return f"`tpulaunch fetch {self.id}` {' and '.join(steps)}"
+        return None
 
     def amend(self, **fields: Any) -> None:
         with contextlib.suppress(OSError):
@@ -179,5 +182,5 @@ def prune(runs: Path, max_runs: int = MAX_RUNS, max_bytes: int = MAX_BYTES) -> N
     for age, record in enumerate(reversed(list_records(runs))):
         total += sum(status.st_size for _, status in files_under(record.folder))
         beyond = age and (age >= max_runs or total > max_bytes)
-        if beyond and not record.is_needed():
+        if beyond and not (record.is_running() or record.is_unattended() or record.reminder()):
             shutil.rmtree(record.folder, ignore_errors=True)

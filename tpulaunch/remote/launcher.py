@@ -35,8 +35,9 @@ def main() -> None:
     guest = Guest(os.environ, publishes=spec["on_cloud"]) if watches else None
     try:
         folder, group = pipeline.working_folder(), Pod(**spec["pod"])
-        found = script.read(spec["target"], spec["args"], folder, spec["as_module"], sys.path)
-        with pipeline.prepare(found, build(JobOptions, spec["options"]), group) as launch:
+        options, target, args = build(JobOptions, spec["options"]), spec["target"], spec["args"]
+        found = script.read(target, args, folder, spec["as_module"], sys.path, options.engine)
+        with pipeline.prepare(found, options, group) as launch:
             ending = _run(launch, group, spec, job_store, guest)
     except LaunchError as error:
         ending = HostEnding(Outcome.refused(error))

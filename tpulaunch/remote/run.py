@@ -6,7 +6,6 @@ import contextlib
 import os
 import shlex
 import socket
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +21,7 @@ from tpulaunch.records.store import Record
 from tpulaunch.redact import redact_args
 from tpulaunch.remote.fanout import Fanout, Request
 from tpulaunch.remote.hosts import HostGroup
-from tpulaunch.remote.results import Results, download_rank_logs
+from tpulaunch.remote.results import Results
 from tpulaunch.remote.ssh import SSH_FAILED, Rehearsal, Transport
 from tpulaunch.supervise.console import Console, Screen
 from tpulaunch.supervise.stopping import StopRequests
@@ -97,7 +96,7 @@ class RemoteRun:
                 f"the job may still be running. `tpulaunch logs --follow {self.record.id}` finds it "
                 "again, and `tpulaunch stop` ends it."
             )
-        if reminder := reminder_of(self.record):
+        if reminder := self.record.reminder():
             self.console.say(reminder)
         if outcome.state is State.DETACHED:
             return
@@ -148,17 +147,6 @@ class RemoteRun:
             return outcome if outcome.state is State.DETACHED else self.collect(fanout, outcome)
 
 
-def reminder_of(record: Record) -> str | None:
-    run = record.read()
-    if not (run.get("remote") and (pending := run.get("pending"))):
-        return None
-    steps = ["brings back its results"] * ("fetch" in pending)
-    steps += (
-        [f"deletes {pending['delete']['name']}, which is billed"] if "delete" in pending else []
-    )
-    return f"`tpulaunch fetch {record.id}` {' and '.join(steps)}"
-
-
 def as_stored(outcome: Outcome) -> dict[str, Any]:
     state = State.FAILED if outcome.state is State.REFUSED else outcome.state
     return {**replace(outcome, state=state).to_dict(), "ended": store.timestamp()}
@@ -193,11 +181,3 @@ def ask_hosts(record: Record, group: HostGroup) -> str:
         return "unreachable"
     record.amend(outcome=(stored := as_stored(group.verdict())), transcript_incomplete=True)
     return str(stored["state"])
-
-
-@contextlib.contextmanager
-def rank_logs(record: Record) -> Iterator[Path]:
-    """A folder that holds the hosts' `attempt-*/rank-*.log` for a while."""
-    with reconnect(record) as group, tempfile.TemporaryDirectory() as folder:
-        download_rank_logs(group, Path(folder))
-        yield Path(folder)

@@ -5,17 +5,23 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tpulaunch.files import read_saved_text
 from tpulaunch.model.job import Target
-from tpulaunch.script import entry, preamble, target, usage
+from tpulaunch.script import entry, preamble, target
+from tpulaunch.script.commands import read_command
+from tpulaunch.script.launchers import Launcher
 from tpulaunch.script.modules import Finder
 from tpulaunch.script.preamble import Preamble
+from tpulaunch.script.survey import Reach, survey
 from tpulaunch.script.usage import Usage
 
 __all__ = ["Script", "read"]
+
+# The other engines imply their framework, so there is nothing to search for.
+_REACH = {"auto": Reach.PACKAGES, "python": Reach.OWN_MODULES, "torchrun": Reach.OWN_MODULES}
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,9 @@ class Script:
     argument_files: Mapping[str, str]  # The text of JSON and YAML files that its arguments name.
     idle_functions: Sequence[str] = ()  # Set when it defines these and would do nothing.
     sent: bool = False  # It is a cell or a function, which starts from its caller's random state.
+    launcher: Launcher | None = None  # The one that its command named.
+    env: Mapping[str, str] = field(default_factory=dict)  # What its command set.
+    wants: tuple[str, str] | None = None  # The engine that a run showed it to need, and how.
 
 
 def read(
@@ -35,19 +44,30 @@ def read(
     cwd: Path,
     as_module: bool = False,
     search_path: Sequence[str] | None = None,
+    engine: str = "auto",
 ) -> Script:
+    line = read_command([*["-m"] * as_module, spec, *args], cwd)
+    if line.program:
+        program = Target(
+            line.program[-1], line.target, [], program=list(line.program), is_shell=line.is_shell
+        )
+        return Script(program, line.args, Usage(), Preamble(), {}, env=line.env)
+
     libraries = _library_path() if search_path is None else search_path
-    found, module = target.resolve(spec, as_module, cwd, libraries)
-    finder = Finder(found.sys_path, libraries)
-    named = found.function is not None
-    function = entry.choose(module, found.function)
+    found, module = target.resolve(line.target, line.as_module, cwd, libraries)
+    named = found.function
+    if line.launcher and line.launcher.function in module.definitions:
+        named = named or line.launcher.function
+    function, finder = entry.choose(module, named), Finder(found.sys_path, libraries)
     return Script(
         target=dataclasses.replace(found, function=function),
-        args=list(args),
-        usage=usage.survey(module, finder, function, skip_guard=named),
-        preamble=preamble.read(module, finder, skip_guard=named),
-        argument_files=_settings_files(args, cwd),
+        args=list(line.args),
+        usage=survey(module, finder, function, bool(named), _REACH.get(engine, Reach.SCRIPT)),
+        preamble=preamble.read(module, finder, skip_guard=bool(named)),
+        argument_files=_settings_files(line.args, cwd),
         idle_functions=() if function else entry.idle_functions(module),
+        launcher=line.launcher,
+        env=line.env,
     )
 
 

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from importlib.machinery import all_suffixes
+from importlib.machinery import PathFinder, all_suffixes
 from pathlib import Path
 
 from tpulaunch.errors import LaunchError
 from tpulaunch.files import encoding_of
 
 MAX_SOURCE_BYTES = 8 << 20
-MAX_LOCAL_MODULES = 500
+MAX_FOLLOWED_BYTES = 450 << 10  # Of the modules that a script leads to.
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Function | ast.ClassDef
@@ -27,22 +28,46 @@ class Module:
     label: str  # How messages name it.
     tree: ast.Module
     package: str = ""
+    is_in_a_package: bool = False  # An installed or editable one, and not beside the script.
+    names_environ: bool = True  # If not, the search for its writes can be skipped.
 
     @functools.cached_property
     def aliases(self) -> dict[str, str]:
-        """What each imported name stands for: `xm` is `torch_xla.core.xla_model`."""
-        aliases = {}
-        for node in ast.walk(self.tree):
-            if isinstance(node, ast.Import):
-                aliases.update({a.asname: a.name for a in node.names if a.asname})
-            elif isinstance(node, ast.ImportFrom):
-                base = self.imported_from(node)
-                aliases.update({a.asname or a.name: f"{base}.{a.name}" for a in node.names})
+        """What each name imported at the top level stands for: `xm` is `torch_xla.core.xla_model`."""
+        aliases: dict[str, str] = {}
+        for node in statements(self.tree):
+            aliases |= self._bound_by(node)
         return aliases
+
+    @functools.cached_property
+    def starred(self) -> list[str]:
+        imports = (pair for node in statements(self.tree) for pair in self.imports(node))
+        return [module for module, member in imports if member == "*"]
 
     @functools.cached_property
     def definitions(self) -> dict[str, Definition]:
         return {node.name: node for node in self.tree.body if isinstance(node, Definition)}
+
+    def locals_of(self, function: Function | ast.Lambda) -> dict[str, str]:
+        """What its own imports stand for, and nothing for the other names that it binds."""
+        names = {arg.arg for arg in ast.walk(function.args) if isinstance(arg, ast.arg)}
+        imported, shared = dict[str, str](), set[str]()
+        for node in statements(function) if isinstance(function, Function) else ():
+            imported |= self._bound_by(node)
+            shared.update(node.names if isinstance(node, ast.Global) else ())
+            for target in getattr(node, "targets", None) or [getattr(node, "target", None)]:
+                bound = getattr(target, "elts", [target])
+                names |= {each.id for each in bound if isinstance(each, ast.Name)}
+        self.aliases.update({name: imported[name] for name in shared & imported.keys()})
+        return dict.fromkeys(names - shared, "") | imported
+
+    def _bound_by(self, node: ast.AST) -> dict[str, str]:
+        if isinstance(node, ast.Import):
+            tops = (a.name.partition(".")[0] for a in node.names if not a.asname)
+            return {top: top for top in tops} | {a.asname: a.name for a in node.names if a.asname}
+        if isinstance(node, ast.ImportFrom):
+            return {a.asname or a.name: f"{self.imported_from(node)}.{a.name}" for a in node.names}
+        return {}
 
     def imported_from(self, node: ast.ImportFrom) -> str:
         parts = self.package.split(".") if node.level and self.package else []
@@ -71,6 +96,16 @@ class Module:
         return f"{self.label}:{line}" if line else self.label
 
 
+def statements(block: ast.AST, into_definitions: bool = False) -> Iterator[ast.stmt]:
+    """Those inside it, at any depth."""
+    for name in ("body", "handlers", "cases", "orelse", "finalbody"):
+        for node in getattr(block, name, ()):
+            if isinstance(node, ast.stmt):
+                yield node
+            if into_definitions or not isinstance(node, Definition):
+                yield from statements(node, into_definitions)
+
+
 def is_main_guard(node: ast.AST) -> bool:
     if not isinstance(node, ast.If):
         return False
@@ -82,12 +117,13 @@ def is_main_guard(node: ast.AST) -> bool:
     )
 
 
-def parse_source(source: bytes | str, label: str) -> ast.Module:
+def parse_source(source: bytes | str, label: str, thorough: bool = True) -> ast.Module:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The ranks will give them.
             # Only a full compile finds a `return` outside a function, and its like.
-            compile(source, label, "exec", dont_inherit=True)
+            if thorough and len(source) < MAX_FOLLOWED_BYTES:
+                compile(source, label, "exec", dont_inherit=True)
             return ast.parse(source, label)
     except SyntaxError as error:
         line = f"\n    {error.text.strip()[:200]}" if error.text else ""
@@ -99,6 +135,11 @@ def parse_source(source: bytes | str, label: str) -> ast.Module:
 
 
 def parse_file(path: Path, label: str, package: str = "") -> Module:
+    source = _read(path, label)
+    return Module(label, parse_source(source, label), package, names_environ=b"env" in source)
+
+
+def _read(path: Path, label: str) -> bytes:
     try:
         with path.open("rb") as file:
             source = file.read(MAX_SOURCE_BYTES + 1)
@@ -111,7 +152,7 @@ def parse_file(path: Path, label: str, package: str = "") -> Module:
         )
     if encoding_of(source).startswith("utf-16"):
         raise LaunchError(f"{label} is saved as UTF-16, which Python cannot run. Save it as UTF-8.")
-    return Module(label, parse_source(source, label), package)
+    return source
 
 
 def locate(name: str, folders: Sequence[str]) -> Path | None:
@@ -128,10 +169,14 @@ def locate(name: str, folders: Sequence[str]) -> Path | None:
 
 
 class Finder:
-    """Sorts imports into the user's own modules, which it parses, and installed libraries."""
+    """Sorts imports into the user's own modules and installed libraries, and parses on demand."""
 
     def __init__(self, own_folders: Sequence[str], search_path: Sequence[str]) -> None:
-        self._folders = [*own_folders, *search_path]
+        self._own_folders, self._folders = own_folders, [*own_folders, *search_path]
+        self._bytes_left = MAX_FOLLOWED_BYTES
+        self.is_spent = False  # A module has gone unread.
+        self.has_module = functools.cache(lambda name: bool(locate(name, self._folders)))
+        self._is_beside = functools.cache(self._lies_beside)
         self._parsed: dict[str, Module | None] = {}
         self._kinds: dict[str, str] = {}
 
@@ -146,9 +191,29 @@ class Finder:
         if top in sys.stdlib_module_names:
             path = locate(top, self._folders[:1])
             return "own" if path and path.is_file() else "standard"
+        if top and not locate(top, self._folders):
+            self._folders += editable_root(top)
         if not top or not (path := locate(top, self._folders)):
             return "missing"
         return "library" if {"site-packages", "dist-packages"} & set(path.parts) else "own"
+
+    def stop_reading(self) -> None:
+        self._bytes_left = 0
+
+    def is_beside(self, name: str) -> bool:
+        """Whether the script's own folder has it."""
+        return self._is_beside(name.partition(".")[0])
+
+    def _lies_beside(self, top: str) -> bool:
+        path = self.kind(top) == "own" and locate(top, self._folders)
+        return bool(path) and path == locate(top, self._own_folders)
+
+    def module_of(self, name: str) -> tuple[Module | None, str]:
+        """The module that a dotted name starts with, and the rest of the name."""
+        parts, length = name.split("."), 1
+        while length < len(parts) and self.has_module(".".join(parts[: length + 1])):
+            length += 1
+        return self._parse(".".join(parts[:length])), ".".join(parts[length:])
 
     def own_modules(self, module: str, name: str | None = None) -> Iterator[Module]:
         """The user's modules that run on `from module import name`, outermost first."""
@@ -160,15 +225,34 @@ class Finder:
                 yield parsed
 
     def _parse(self, name: str) -> Module | None:
-        if name not in self._parsed and len(self._parsed) < MAX_LOCAL_MODULES:
-            path = locate(name, self._folders)
-            if not path or path.suffix != ".py":
-                return None
-            is_package = path.name == "__init__.py"
-            label = name.replace(".", "/") + ("/__init__.py" if is_package else ".py")
-            package = name if is_package else name.rpartition(".")[0]
-            try:
-                self._parsed[name] = parse_file(path, label, package)
-            except LaunchError:
-                self._parsed[name] = None  # It may never be imported; if it is, Python will say.
-        return self._parsed.get(name)
+        if name not in self._parsed:
+            self._parsed[name] = None
+            if (path := locate(name, self._folders)) and path.suffix == ".py":
+                # It may never be imported; if it is, Python will say what is wrong with it.
+                with contextlib.suppress(LaunchError, OSError):
+                    self._parsed[name] = self._parse_within_limit(name, path)
+        return self._parsed[name]
+
+    def _parse_within_limit(self, name: str, path: Path) -> Module | None:
+        if (size := path.stat().st_size) > self._bytes_left:
+            self.is_spent = True
+            return None
+        self._bytes_left -= size
+        is_package = path.name == "__init__.py"
+        label = name.replace(".", "/") + ("/__init__.py" if is_package else ".py")
+        tree = parse_source(source := _read(path, label), label, thorough=False)
+        package = name if is_package else name.rpartition(".")[0]
+        return Module(label, tree, package, not self.is_beside(name), b"env" in source)
+
+
+def editable_root(name: str) -> list[str]:
+    """Editable installs are found by import hooks. A top-level lookup runs none of their code."""
+    top = name.partition(".")[0]
+    hooks = (
+        hook for hook in sys.meta_path if hook is not PathFinder and hasattr(hook, "find_spec")
+    )
+    with contextlib.suppress(ImportError, ValueError):
+        if spec := next(filter(None, (hook.find_spec(top, None) for hook in hooks)), None):
+            places = spec.submodule_search_locations or [spec.origin or ""]
+            return [os.path.dirname(place) for place in places if os.path.isabs(place)]
+    return []

@@ -6,10 +6,11 @@ Both can be done ahead of the script, but only as far as the outcome is certain 
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tpulaunch.script.envwrites import Write, writes_of
-from tpulaunch.script.modules import Finder, Function, Module, is_main_guard
+from tpulaunch.script.modules import Finder, Function, Module, is_main_guard, statements
 
 # Worth importing ahead even from a branch or a function that may never run: they touch no device.
 _HARMLESS_LIBRARIES = ("torch", "torch_xla", "numpy", "transformers", "accelerate")
@@ -64,17 +65,21 @@ class _Reader:
     def _statement(self, module: Module, node: ast.stmt, certain: bool) -> None:
         if isinstance(node, Function | ast.ClassDef):
             self.functions.append((module, node))
-            if any(writes_of(module, part) or self._calls_writer(part) for part in ast.walk(node)):
+            parts = self._parts_that_may_write(module, node)
+            if any(writes_of(module, part) or self._calls_writer(part) for part in parts):
                 self._writing_functions.add(node.name)
         elif module.imports(node):
             self._import(module, node, certain)
         elif certain and isinstance(node, ast.Assign | ast.AugAssign | ast.Expr | ast.Delete):
             outermost = node.value if isinstance(node, ast.Expr) else node
-            for part in ast.walk(node):
+            for part in self._parts_that_may_write(module, node):
                 self._effects(module, part, certain=part is outermost)
         else:
             self.note_writes(module, node)
             self.note_imports(module, node)
+
+    def _parts_that_may_write(self, module: Module, node: ast.AST) -> Iterable[ast.AST]:
+        return ast.walk(node) if module.names_environ or self._writing_functions else ()
 
     def _calls_writer(self, node: ast.AST) -> bool:
         called = node.func if isinstance(node, ast.Call) else None
@@ -95,21 +100,23 @@ class _Reader:
         self.unpredictable |= self._calls_writer(node)
 
     def note_writes(self, module: Module, block: ast.AST) -> None:
-        for node in ast.walk(block):
+        for node in self._parts_that_may_write(module, block):
             self._effects(module, node, certain=False)
 
     def note_imports(self, module: Module, block: ast.AST) -> None:
         if not (isinstance(block, ast.If) and "TYPE_CHECKING" in module.dotted(block.test)):
-            for node in ast.walk(block):
+            for node in statements(block, into_definitions=True):
                 self._import(module, node, certain=False)
 
     def _import(self, module: Module, node: ast.AST, certain: bool) -> None:
         for imported, member in module.imports(node):
             kind = self._finder.kind(imported)
-            for own in self._finder.own_modules(imported, member):
+            # What only a function of an editable package imports is too far off to matter.
+            is_near = certain or not module.is_in_a_package
+            for own in self._finder.own_modules(imported, member) if is_near else ():
                 self.run(own, certain=certain)
             # It may be the user's code on a path added at run time, and that may set variables.
-            self.unpredictable |= kind == "missing" and certain
+            self.unpredictable |= (kind == "missing" and certain) or self._finder.is_spent
             wanted = certain or imported.partition(".")[0] in _HARMLESS_LIBRARIES
             if kind == "library" and wanted and not self.unpredictable:
                 self.imports.setdefault(_entry(imported, member), len(self.literal))

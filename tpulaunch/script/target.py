@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-import importlib.util
 import itertools
 import os
 import shlex
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from tpulaunch.errors import LaunchError
 from tpulaunch.model.job import Target
-from tpulaunch.script.modules import Module, locate, parse_file
+from tpulaunch.script.modules import Module, editable_root, locate, parse_file, statements
 
 _MOST_FOLDERS_SEARCHED = 2000
 
@@ -47,7 +46,8 @@ def _from_file(name: str, cwd: Path, search_path: Sequence[str]) -> tuple[Target
 
     module = parse_file(path, name)
     folder = path.resolve().parent  # As Python does, follow a symlink for sys.path alone.
-    levels = [node.level for node in ast.walk(module.tree) if isinstance(node, ast.ImportFrom)]
+    everywhere = statements(module.tree, into_definitions=True)
+    levels = [node.level for node in everywhere if isinstance(node, ast.ImportFrom)]
     if not any(levels):
         return Target(str(path), name, [str(folder)]), module
 
@@ -70,7 +70,7 @@ def _from_module(
 ) -> tuple[Target, Module]:
     if name.endswith(".py") or os.sep in name or not all(name.split(".")):
         raise LaunchError(f"-m takes a module name such as pkg.train, not {name!r}. Drop the -m.")
-    folders = [str(cwd), *search_path, *_editable_root(name)]
+    folders = [str(cwd), *search_path, *editable_root(name)]
     path = locate(name, folders)
     if path and (path.is_dir() or (path.name == "__init__.py" and not has_function)):
         name += ".__main__"
@@ -82,17 +82,6 @@ def _from_module(
         )
     package = name if path.name == "__init__.py" else name.rpartition(".")[0]
     return Target(str(path), str(path), [str(cwd)], name), parse_file(path, name, package)
-
-
-def _editable_root(name: str) -> list[str]:
-    """Editable installs are found by import hooks. A top-level lookup runs none of their code."""
-    try:
-        spec = importlib.util.find_spec(name.partition(".")[0])
-    except (ImportError, ValueError):
-        return []
-    if not spec:
-        return []
-    return [os.path.dirname(p) for p in spec.submodule_search_locations or [spec.origin or ""]]
 
 
 def _suggest(name: str, cwd: Path, search_path: Sequence[str]) -> str:

@@ -23,7 +23,8 @@ def examine(failure: Failure, command: str) -> list[Finding]:
     if not failure.errors or any(each.id == "cuda-device-assert" for each in findings):
         # What is only in the log may be such an error too, so it never rules out a restart.
         in_log = [replace(each, permanent=False) for each in _errors(_tail(failure), command)]
-        findings = in_log or findings
+        if in_log and in_log[0].id not in {each.id for each in findings}:
+            findings = in_log
     return findings[:1]
 
 

@@ -113,7 +113,8 @@ class ProcessTable:
     def __init__(self, job: Job, outputs: Outputs, launcher_streams: list[int]) -> None:
         self._job, self._outputs = job, outputs
         self._prefixed = job.shown_ranks not in ([], [0]) and job.all_ranks > 1
-        self._may_repeat = job.shown_ranks == [] and job.device is Device.TPU and job.ranks > 1
+        has_ranks = job.ranks > 1 or bool(job.if_it_spawns)
+        self._may_repeat = job.shown_ranks == [] and job.device is Device.TPU and has_ranks
         # On a pod, what belongs to no rank is shown once, or it would come from every host.
         self._shows_rest = job.shown_ranks is None or job.host_index == 0
         source = outputs.add("launcher", launcher_streams, self._shows_rest)

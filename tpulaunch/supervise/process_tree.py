@@ -56,6 +56,10 @@ class ProcessTree:
     def _note_resumption(self, *_: object) -> None:
         self.resumed_at = time.monotonic()
 
+    def start_afresh(self, environ: Mapping[str, str]) -> None:
+        self.close()
+        self._environ = {**environ, "TPULAUNCH_RUN_ID": self._environ["TPULAUNCH_RUN_ID"]}
+
     def begin_attempt(self, job: Job, number: int) -> list[int]:
         """Returns the streams of whatever is no rank yet."""
         if not self._reusable or self.exit_code() is not None:

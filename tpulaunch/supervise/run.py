@@ -11,7 +11,7 @@ import platform
 import shlex
 import socket
 import time
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -50,10 +50,11 @@ class Run:
         prints_report: bool = True,  # Of the last failure. Else the caller shows it in its own way.
         secret_names: Container[str] = (),
         restarted: bool = False,  # Another launcher ran the job before, and was preempted.
+        replan: Callable[[str, str], Plan] | None = None,
     ) -> None:
-        self._restarted = restarted
+        self._restarted, self._replan = restarted, replan
         self._peers, self._prints_report = peers or Peers(), prints_report
-        self._plan, self._options, self._environ = plan, options, environ
+        self.plan, self._options, self._environ = plan, options, environ
         args = [*plan.job.args, *options.restart_args]
         self._redactor = Redactor({**environ, **plan.environ}, args, secret_names)
         self._writer: store.RecordWriter | None = None
@@ -91,7 +92,7 @@ class Run:
         self._console = Console(
             screen, transcript, options.quiet, self._open_log(record.events if record else None)
         )
-        tree = ProcessTree({**self._plan.environ, **run_id}, stop.inbox, screen.interactive)
+        tree = ProcessTree({**self.plan.environ, **run_id}, stop.inbox, screen.interactive)
         shared = Supervision(
             timing or Timing.of(options), self._console, stop, self._peers, tree, self.redact
         )
@@ -124,7 +125,7 @@ class Run:
         return self.redact(report.render(outcome))
 
     def _announce(self) -> None:
-        plan, console, hide = self._plan, self._console, self.redact
+        plan, console, hide = self.plan, self._console, self.redact
         console.mention(hide(plan.headline))
         for change in plan.changes:
             console.mention(hide(repr(change)))
@@ -135,11 +136,14 @@ class Run:
             console.say(f"warning: {self.unrecorded}")
 
     def _attempts(self, shared: Supervision) -> Outcome:
-        stop, job = self.stop, self._as_restarted() if self._restarted else self._plan.job
+        stop, job = self.stop, self._as_restarted() if self._restarted else self.plan.job
         history, back_off, allowed = [], 1.0, self._options.max_restarts + 1
         for number in itertools.count(1):
             started, began = store.timestamp(), time.monotonic()
             outcome = self._attempt(job, number, shared)
+            if (wanted := outcome.wanted_ranks) and self._replan:
+                job = self._as_ranks(job, self._replan(*wanted), shared.tree)
+                outcome = self._attempt(job, number, shared)
             history.append({"started": started, "ended": store.timestamp(), **outcome.to_dict()})
             self._update(attempts=history)
             if outcome.state is not State.FAILED:
@@ -171,8 +175,17 @@ class Run:
             self._console.say(f"interrupted by {report.signal_name(outcome.status - 128)}")
         return outcome
 
+    def _as_ranks(self, job: Job, plan: Plan, tree: ProcessTree) -> Job:
+        """A script that asks for ranks is written to run many times, so its first lines may too."""
+        self._console.say("the job has asked for ranks, so it starts again")
+        self.plan = replace(plan, job=replace(plan.job, payload=job.payload))
+        self._update(plan=plan.to_dict())
+        self._announce()
+        tree.start_afresh(plan.environ)
+        return replace(self.plan.job, args=job.args, restarted=job.restarted)
+
     def _as_restarted(self) -> Job:
-        job = self._plan.job
+        job = self.plan.job
         return replace(job, args=[*job.args, *self._options.restart_args], restarted=True)
 
     def _attempt(self, job: Job, number: int, shared: Supervision) -> Outcome:
@@ -188,7 +201,7 @@ class Run:
             return missed
         keep = functools.partial(self._keep_event, number)
         outcome = self._peers.conclude(Attempt(job, number, shared, outputs, keep).run())
-        if not outcome.failures:
+        if not outcome.failures or outcome.wanted_ranks:
             return outcome
         from tpulaunch.supervise.diagnosis import examine
 
@@ -196,7 +209,7 @@ class Run:
         return replace(outcome, findings=examine(outcome.failures[0], command))
 
     def _keep_event(self, attempt: int, event: Event) -> None:
-        place = {"time": store.timestamp(), "attempt": attempt, "host": self._plan.job.host_index}
+        place = {"time": store.timestamp(), "attempt": attempt, "host": self.plan.job.host_index}
         self._console.keep_event(
             json.dumps(self.redact_data(event.to_dict() | place)).encode() + b"\n"
         )
@@ -218,5 +231,5 @@ class Run:
     def _tidy(self) -> None:
         store.prune(folders.runs_folder(self._environ))
         cache = folders.cache_folder(self._environ)
-        if cache and any(str(cache) in (change.new or "") for change in self._plan.changes):
+        if cache and any(str(cache) in (change.new or "") for change in self.plan.changes):
             folders.prune_cache(cache)

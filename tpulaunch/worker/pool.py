@@ -14,7 +14,8 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
 from tpulaunch.model import events
-from tpulaunch.worker import environ
+from tpulaunch.model.job import Job
+from tpulaunch.worker import environ, patches
 from tpulaunch.worker.channel import memory_file, overwrite, read_all
 from tpulaunch.worker.context import current
 from tpulaunch.worker.rank import attach_process, reporting
@@ -33,7 +34,7 @@ def run_fresh(tasks: Sequence[Task]) -> list[Any]:
     started = []
     for index, task in enumerate(tasks):
         pickled = bytes(ForkingPickler.dumps(task))
-        resume = functools.partial(_resume, dict(os.environ), setup, pickled)
+        resume = functools.partial(_resume, context.job, dict(os.environ), setup, pickled)
         file, (status_pipe, its_end) = memory_file(pickle.dumps(resume)), os.pipe()
         context.fork_requests.hand_over(events.Fork(index, fds=[os.dup(file), its_end]))
         started.append((file, status_pipe))
@@ -58,7 +59,9 @@ def carry_out(request: events.Fork) -> int:
     return ending.status
 
 
-def _resume(variables: dict[str, str], setup: dict[str, Any], task: bytes) -> Any:
+def _resume(job: Job, variables: dict[str, str], setup: dict[str, Any], task: bytes) -> Any:
+    current().job = job  # The driver's may have changed since the fork server got its own.
+    patches.install(job)
     for name in os.environ.keys() - variables.keys():
         del os.environ[name]
     os.environ.update(variables)

@@ -67,6 +67,20 @@ RULES = (
         handled="`run` turns it off.",
     ),
     Rule(
+        "written-for-a-gpu",
+        "The script asks for CUDA or NCCL, and this machine has no GPU that torch can use.",
+        "On a TPU, use torch_xla.device() for the device and the xla:// process group; "
+        "docs/porting.md has the steps.",
+        (
+            "Found no NVIDIA driver on your system",
+            "Torch not compiled with CUDA enabled",
+            "ProcessGroupNCCL is only supported with GPUs",
+            "Distributed package doesn't have NCCL built in",
+        ),
+        permanent=True,
+        handled="On a TPU host, `run` and `doctor` list its lines before it starts.",
+    ),
+    Rule(
         "tf32-on-tpu",
         "tf32 is a mode of NVIDIA's newer GPUs.",
         "Drop --tf32, or use tpulaunch run.",

@@ -22,6 +22,7 @@ def drive(job: Job) -> None:
         flags += ["--config_file", job.accelerate_config]
     elif not os.path.isfile(launch.default_config_file):
         flags += ["--mixed_precision", "no", "--dynamo_backend", "no"]  # Else it warns of each.
+    flags += job.accelerate_flags
     flags += ["--main_training_function", main.__name__, "--module", __name__]
     arguments = launch.launch_command_parser().parse_args(flags)
 

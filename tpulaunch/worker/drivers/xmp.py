@@ -19,6 +19,7 @@ from tpulaunch.model.job import Device, Job
 from tpulaunch.worker import pool, preload, script, threads
 from tpulaunch.worker.context import current, notify
 from tpulaunch.worker.drivers import ranks
+from tpulaunch.worker.patches import dispatch
 from tpulaunch.worker.rank import attach_process, running_rank, wait_for_other_ranks
 
 
@@ -50,6 +51,8 @@ def supervise(pjrt: Any) -> None:
     def spawn_on_every_chip(
         fn: Any, nprocs: int | None = None, start_method: str = "spawn", args: Any = ()
     ) -> Any:
+        if nprocs != 1:
+            dispatch.become_spawner()
         job, state = current().job, threads.this_rank()
         if state and job.replicates:  # --engine has already put this script on every device.
             return fn(state.rank, *args)

@@ -1,0 +1,86 @@
+"""A job whose source hides what it is, so that only its run can tell."""
+
+import re
+
+import pytest
+
+from rig import needs
+from rig.project import EXAMPLES, REPO, TWO_CHIPS
+
+pytestmark = [pytest.mark.launch, needs.namespaces, needs.package("torch_xla")]
+
+HIDES = "import importlib\nprint(file=open('starts', 'a'))\nimportlib.import_module('hid' + 'den').main()"
+
+
+def write(project, source):
+    project.write("train.py", HIDES)
+    project.write("hidden.py", source)
+
+
+def test_a_job_that_asks_for_ranks_gets_them_and_is_remembered(project):
+    write(
+        project,
+        "from accelerate import Accelerator\ndef main(): print(Accelerator().num_processes)",
+    )
+    result = project.run("train.py", "--lr=1", on=TWO_CHIPS)
+    assert result.stdout == "2\n" and "unsure" in result.stderr and "(train.py:3)" in result.stderr
+    assert [each["state"] for each in project.last_run()["attempts"]] == ["succeeded"]
+
+    def engine(*words):
+        return project.json("run", "--dry-run", "--json", *words, on=TWO_CHIPS)["engine"]
+
+    assert engine("train.py", "--lr=0.2") == "accelerate"
+    assert (
+        engine("train.py", "--evaluate")
+        == engine("--engine=python", "train.py", "--lr=1")
+        == "python"
+    )
+
+
+def test_a_process_group_on_a_pod_unless_the_engine_was_given(project):
+    source = "import torch.distributed as d\ndef main(): d.init_process_group('gloo'); print(d.get_world_size())"
+    write(project, source)
+    assert project.run("--simulate", "v4-16", "train.py").stdout.endswith("8\n")
+    assert "RANK" in project.run("--engine=python", "train.py", status=1).stderr
+
+
+def test_a_job_that_has_trained_is_not_started_again(project):
+    source = """
+    import torch, torch_xla.core.xla_model as xm
+    def main():
+        torch.optim.SGD([torch.ones(1, requires_grad=True)], 1).step()
+        xm.mesh_reduce("loss", 1, sum)
+    """
+    write(project, source)
+    assert "after it had trained" in project.run("--simulate", "v5e-4", "train.py").stderr
+    assert (project / "starts").read_text() == "\n"
+
+
+def test_an_unforeseen_spawn_gets_its_repairs(project):
+    source = """
+    import torch_xla, torch_xla.runtime as xr
+    def work(index): print(xr.world_size())
+    def main(): torch_xla.launch(work)
+    """
+    project.write("hidden.py", source)
+    project.write("train.py", "if __name__ == '__main__':\n" + re.sub("(?m)^", "    ", HIDES))
+    result = project.run("train.py", on=TWO_CHIPS)
+    assert result.stdout == "2\n" and "TPU_PROCESS_ADDRESSES" in result.stderr
+    assert (project / "starts").read_text() == "\n"
+
+
+@needs.jax
+def test_unforeseen_jax_gets_its_cache(project):
+    write(project, "import jax\ndef main(): print(jax.config.jax_compilation_cache_dir)")
+    assert project.run("train.py").stdout.startswith(str(project.home / "xla/jax-"))
+
+
+def test_the_loop_for_a_gpu_is_pointed_out_and_its_port_trains(project):
+    project.write(
+        "gpu.py", (REPO / "docs/porting.md").read_text().split("```")[1].removeprefix("python\n")
+    )
+    for command in (["run", "--dry-run"], ["doctor"]):
+        said = project.cli(*command, "gpu.py", on=TWO_CHIPS, status=None).stdout
+        assert "torch.cuda.is_available (gpu.py:3)" in said and "--engine xmp" not in said
+    assert float(project.run(EXAMPLES / "train_ported.py", on=TWO_CHIPS).stdout.split()[-1]) < 0.01
+    assert (project / "model.pt").exists()

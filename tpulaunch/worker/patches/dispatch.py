@@ -1,0 +1,105 @@
+"""What a job does outranks what its source suggested: it may spawn, start JAX or ask for ranks."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import traceback
+from dataclasses import replace
+from typing import Any
+
+from tpulaunch.model import events
+from tpulaunch.model.job import Device, Start
+from tpulaunch.model.outcome import WANTS_RANKS
+from tpulaunch.worker import environ, patches, streams
+from tpulaunch.worker.context import current, notify
+from tpulaunch.worker.patches.wrapping import Stock, around
+
+_COLLECTIVES = ("optimizer_step", "reduce_gradients", "all_reduce", "all_gather", "mesh_reduce")
+_has_trained = threading.Event()
+
+
+def become_spawner() -> None:
+    """Called as an unforeseen `xmp.spawn` begins, before any rank has started its runtime."""
+    context = current()
+    if plan := context.job.if_it_spawns:
+        environ.assign(plan["changes"])
+        spawning = replace(context.job, **plan["job"], start=Start.SCRIPT_SPAWNS, owns_jax=False)
+        context.job = replace(spawning, if_it_spawns=None, may_ask_for_ranks=False)
+        patches.install(context.job)
+        repaired = ", ".join(plan["changes"]) or "nothing"
+        notify(f"the script spawns for itself, which its source did not show; repaired {repaired}")
+
+
+def repair_for_jax(_: Any) -> None:
+    """JAX reads its variables just after this, its first module. The script's own stand."""
+    for name, value in current().job.if_it_starts_jax.items():
+        if "torch_xla" not in sys.modules and not os.environ.get(name):
+            environ.assign({name: value})
+
+
+def watch_accelerate(state: Any) -> None:
+    @around(state.PartialState, "__init__")
+    def initialize(stock: Stock, *args: Any, **kwargs: Any) -> None:
+        # Scripts for JAX use TrainingArguments too, and that makes one.
+        callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+        if "transformers.training_args" not in callers and current().job.device is not Device.CPU:
+            _ask_for_ranks("accelerate", "accelerate's processes")
+        stock(*args, **kwargs)
+
+
+def watch_process_group(distributed: Any) -> None:
+    @around(distributed, "init_process_group")
+    def initialize(
+        stock: Stock, backend: Any = None, init_method: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        knows_its_rank = "RANK" in os.environ or kwargs.keys() & {"rank", "store"} or args[1:]
+        if init_method == "xla://" or not knows_its_rank:
+            on_xla = init_method == "xla://" or backend == "xla"
+            _ask_for_ranks("xmp" if on_xla else "torchrun", "a process group")
+        return stock(backend, init_method, *args, **kwargs)
+
+
+def watch_collectives(xm: Any) -> None:
+    def watch(name: str) -> None:
+        @around(xm, name)
+        def collective(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+            is_sharded = os.getenv("XLA_USE_SPMD") == "1"
+            if current().job.device is not Device.CPU and not is_sharded:
+                _ask_for_ranks("xmp", f"xm.{name}")
+            return stock(*args, **kwargs)
+
+    for name in _COLLECTIVES:
+        watch(name)
+
+
+def watch_steps(optim: Any) -> None:
+    @around(optim.Optimizer, "__init__")
+    def initialize(stock: Stock, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        stock(optimizer, *args, **kwargs)
+        if current().job.may_ask_for_ranks:
+            optimizer.register_step_post_hook(_note_step)
+
+
+def _note_step(*_: object) -> None:
+    _has_trained.set()
+
+
+def _ask_for_ranks(engine: str, what: str) -> None:
+    context = current()
+    jax_has_started = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None)
+    multiprocessing = sys.modules.get("multiprocessing")
+    is_a_child = multiprocessing and multiprocessing.parent_process()
+    if not context.job.may_ask_for_ranks or jax_has_started or is_a_child:
+        return
+    if _has_trained.is_set():
+        advice = f"To run it on every device, add --engine {engine}."
+        notify(f"warning: the job asked for {what} after it had trained. {advice}", "ranks")
+        return
+    frames = reversed(traceback.extract_stack())
+    if own := next((each for each in frames if each.filename == context.job.target.path), None):
+        what += f" ({os.path.basename(own.filename)}:{own.lineno})"
+    streams.flush()
+    context.channel.send(events.Failed(None, 1, [WANTS_RANKS, engine], what))
+    os._exit(1)

@@ -24,7 +24,7 @@ demo: $(DEMO)/ready
 	$(DEMO)/bin/tpulaunch run --simulate v5e-8 examples/train_jax.py
 
 test: test-fast lint $(BARE)
-	$(MAKE) --jobs 2 --keep-going with-libtpu test-launch test-many-hosts $(IMAGES:%=test-%) test-installs
+	$(MAKE) --jobs 3 --keep-going with-libtpu test-launch test-many-hosts $(IMAGES:%=test-%) test-installs
 
 # One after the other, because both start libtpu on this machine's /tmp, where it takes a lock.
 with-libtpu:
@@ -36,7 +36,7 @@ lint: $(CURRENT)/ready
 	$(CURRENT)/bin/mypy
 
 test-fast: $(FAST)/ready core
-	$(FAST)/bin/$(PYTEST) -m fast --numprocesses 3
+	$(FAST)/bin/$(PYTEST) -m fast --numprocesses 4 --dist worksteal
 
 test-launch: $(CURRENT)/ready
 	$(CURRENT)/bin/$(PYTEST) -m launch

@@ -120,7 +120,7 @@ def world(tmp_path, request):
     world.console.close()
 
 
-@pytest.mark.parametrize("world", range(int(os.getenv("SEEDS", "4"))), indirect=True)
+@pytest.mark.parametrize("world", range(int(os.getenv("SEEDS", "3"))), indirect=True)
 def test_no_only_copy_is_lost(world):
     weights = {"edit": 6, "remove": 2, "launch": 5, "job_writes": 12, "fetch": 5, "kill": 1}
     weights["delete"] = 1

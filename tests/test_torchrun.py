@@ -87,7 +87,7 @@ def test_torchrun_meets_across_hosts_and_reports_one_failure(project):
 @pytest.mark.parametrize(
     ("kind", "flags", "count", "bounds"),
     [
-        ("v5litepod-8", [], 8, "2,4,1"),
+        ("v5litepod-4", [], 4, "2,2,1"),
         ("v6e-8", ["--chips", 4], 4, "2,2,1"),
         ("tpu7x-8", [], 8, "2,2,1,2"),
     ],

@@ -59,7 +59,9 @@ class Cluster:
             f"User {USER}\nIdentityFile {self.folder}/key\n"
             f"UserKnownHostsFile {self.folder}/known_hosts\n"
         )
-        ip("link add rig type bridge", f"addr add {GATEWAY}/16 dev rig", "link set rig up")
+        # Unpinned, its address is that of one of its ports, and goes with that host.
+        bridge = "link add rig address 02:00:00:00:00:01 type bridge"
+        ip(bridge, f"addr add {GATEWAY}/16 dev rig", "link set rig up")
 
     def add(self, count=1, **options):
         added = [Host(self, len(self.hosts) + n, **options) for n in range(count)]

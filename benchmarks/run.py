@@ -9,11 +9,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 import many_hosts
 import one_host
+import reading
 
 from rig import isolation
 from rig.project import Project
 
-BENCHMARKS = one_host.BENCHMARKS | many_hosts.BENCHMARKS
+BENCHMARKS = one_host.BENCHMARKS | reading.BENCHMARKS | many_hosts.BENCHMARKS
 
 
 def main(names):

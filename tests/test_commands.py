@@ -152,10 +152,14 @@ def test_any_other_program_runs_once_with_its_own_status(project, refused):
     assert "LF line ends" in refused("run", project.write("windows.sh", b"echo\r\n"))
 
 
-def test_the_hosts_of_a_pod_each_run_the_shell_script(project, own_python):
-    project.write("train.py", "import importlib\nimportlib.import_module('json')\nprint('trained')")
-    result = project.run("--simulate", "v4-16", project.write("train.sh", "python train.py"))
-    assert result.stdout == "trained\n" and result.stderr.count("each of 2 hosts") == 2
+def test_the_hosts_of_a_pod_meet_to_train_and_not_to_prepare(project, own_python):
+    project.write("prepare.py", "import importlib\nimportlib.import_module('json')")
+    project.write(
+        "train.py", "def never_called():\n    import jax; jax.devices()\nprint('trained')"
+    )
+    project.write("train.sh", "set -e\nif mkdir data; then python prepare.py; fi\npython train.py")
+    result = project.run("--simulate", "v4-16", "--ranks", "all", "train.sh")
+    assert result.stdout.count("trained") == 2 and "engine jax" in result.stderr
 
 
 @needs.torch_xla

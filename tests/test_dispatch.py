@@ -258,6 +258,14 @@ def test_the_settings_that_a_tpu_sets_aside_are_named(project):
     assert "set aside: distributed_type: MULTI_GPU, mixed_precision: fp16, dynamo_config." in shown
 
 
+@needs.package("accelerate")
+@pytest.mark.parametrize("content", [b"", "mixed_precision: bf16".encode("utf-16")])
+def test_a_damaged_accelerate_config_is_refused_without_a_tpu_too(project, refused, content):
+    project.write("train.py", SCRIPTS["accelerate"])
+    config = project.write("a.yaml", content)
+    assert "save it as UTF-8" in refused("run", "--accelerate-config", config, "train.py")
+
+
 def test_compilation_caches(v5e, machine, tmp_path):
     def cached(source, **options):
         plan = v5e.plan(source, cache=tmp_path, **options)

@@ -37,22 +37,23 @@ def main() -> int:
         found = script.read(sys.executable, words, pipeline.working_folder())
     except LaunchError:  # Python will say what is wrong.
         _run_plainly(words)
-    if not _may_train(found):
+    if _is_a_helper(found):
         _run_plainly(words)
+    # Only the chips and the packages are wanted here, so no metadata server is asked.
+    host = observe(os.environ, ask_metadata=lambda _: None)
+    choice = engines.choose(Clues(found, Environment(os.environ, {}), host))
+    runs_once = choice.engine.plain and not choice.process_per_chip
+    if runs_once and not (choice.framework.uses_tpu or found.usage.doubt):
+        _run_plainly(words)
+    if runs_once:  # It may be preparing data on one host of a pod alone.
+        outer["options"]["join_timeout"] = 0
     _unhook(outer)
     return cli.guarded(lambda: _launch(found, outer))
 
 
-def _may_train(found: Script) -> bool:
+def _is_a_helper(found: Script) -> bool:
     name = (found.target.module or "").partition(".")[0] or os.path.basename(found.target.argv0)
-    if found.launcher:
-        return True
-    if found.target.program or _HELPERS.fullmatch(name) or name in sys.stdlib_module_names:
-        return False
-    # Only the chips and the packages are wanted here, so no metadata server is asked.
-    host = observe(os.environ, ask_metadata=lambda _: None)
-    choice = engines.choose(Clues(found, Environment(os.environ, {}), host))
-    return bool(choice.framework.uses_tpu or choice.process_per_chip or found.usage.doubt)
+    return bool(found.target.program or _HELPERS.fullmatch(name) or name in sys.stdlib_module_names)
 
 
 def _launch(found: Script, outer: Mapping[str, Any]) -> int:

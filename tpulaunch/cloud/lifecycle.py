@@ -188,7 +188,7 @@ class Lifecycle:
         run, entry = self._run, self._provider.entry
         if not self._options.cloud.delete_after:
             outcome = run.collect(fanout, outcome)
-            is_back = not run.record.read()["pending"]
+            is_back = not run.record.reminder()
         elif not fanout.has_started:
             with reconnect(run.record) as group:  # The first connections may be busy, or refused.
                 self._reason_to_keep, is_back = other_work(group, self._reason_to_keep), True

@@ -67,8 +67,9 @@ def make_plan(
     if meant_for_xla:
         args, said = arguments.review(script, host.frameworks, options)
         notices += said
-    if meant_for_xla and framework.takes_accelerate_config and "accelerate" in host.frameworks:
-        notices += accelerate_config.apply(env, read_config(), placement)
+    if framework.takes_accelerate_config and "accelerate" in host.frameworks:
+        config = read_config()  # On any device, so that a damaged one is refused here.
+        notices += accelerate_config.apply(env, config, placement) if meant_for_xla else []
 
     caches: list[dict[str, str]] = []
     site = None

@@ -10,7 +10,7 @@ import pytest
 
 from rig import needs
 from rig.kernel import Kernel
-from rig.project import EXAMPLES, TWO_CHIPS, fake_host, is_alive, wait_until, wheel
+from rig.project import EXAMPLES, fake_host, is_alive, wait_until, wheel
 
 
 @pytest.fixture
@@ -123,7 +123,7 @@ def test_the_example_notebook_runs_to_the_end(project):
     project.finish(project.spawn([sys.executable, project.write("make.py", tiny_model), notebook]))
     offline = {"MODEL": "tiny", "LEARNING_RATE": "2e-2", "TPULAUNCH_SOURCE": str(wheel())}
     offline |= {"PIP_NO_INDEX": "1", "PIP_DRY_RUN": "1", "PIP_REPORT": "pip.json"}
-    with Kernel(project, TWO_CHIPS, offline) as kernel:
+    with Kernel(project, fake_host("v3-8"), offline) as kernel:
         for cell in json.loads(notebook.read_text())["cells"]:
             if cell["cell_type"] == "code":
                 last = kernel.run("".join(cell["source"]))

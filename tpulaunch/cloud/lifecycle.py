@@ -125,8 +125,6 @@ class Lifecycle:
                 takeover.note(run, entry, tpu)
                 run.set_pending(fetch=True, delete=deletion)
                 outcome = self._start(fanout, bool(earlier), restarted)
-                if fanout.has_started:
-                    self._reason_to_keep = "its results have not been fetched"
                 suspect, notice = _may_be_a_loss(outcome, fanout), fanout.notice
                 if outcome.state is not State.DETACHED and not (suspect and fanout.is_going_down):
                     outcome = self._collect(fanout, outcome)
@@ -135,14 +133,16 @@ class Lifecycle:
         return outcome, self._confirm_loss(tpu, notice) if suspect else None
 
     def _start(self, fanout: Fanout, takes_over: bool, restarted: bool) -> Outcome:
-        if takes_over:
-            return fanout.watch()
+        request = replace(self._run.request, restarted=restarted)
         try:
-            return fanout.launch(replace(self._run.request, restarted=restarted))
+            return fanout.watch() if takes_over else fanout.launch(request)
         except Unreachable:
             raise
         except LaunchError as error:
             return Outcome.refused(error)
+        finally:
+            if fanout.has_started:
+                self._reason_to_keep = "its results have not been fetched"
 
     @contextlib.contextmanager
     def _watching(self, tpu: Tpu, fanout: Fanout) -> Iterator[None]:

@@ -298,8 +298,8 @@ class Attempt:
         cause = "another host failed"
         if self._incidents:
             first = min(self._incidents, key=lambda incident: incident.time)
-            last_lines = "".join(f"\n  {line}" for line in first.traceback.splitlines()[-1:])
-            cause = f"{first.who} {first.what}{last_lines}"
+            message = first.traceback.rstrip().rpartition("\n")[2].partition(": ")[2]
+            cause = f"{first.who} {first.what}" + f" ({message})" * bool(message)
         self._console.say_once(
             f"waiting up to {self._timing.grace:g} s for the work of "
             f"{name_processes(self._unfinished)} to end, after {self._redact(cause)}",

@@ -24,6 +24,7 @@ import os, time
 from transformers import Trainer
 
 def main():
+    assert Trainer  # An import alone chooses no engine.
     with open(f"up-{os.getpid()}", "w") as file:
         file.write(str(time.time()))
     while not os.path.exists("go"):
@@ -134,6 +135,7 @@ def restart(project):
     source = """
     import os, sys, time
     from transformers import Trainer
+    assert Trainer
     with open(f"up-{os.environ['TPULAUNCH_ATTEMPT']}-{os.getpid()}", "w") as file:
         file.write(str(time.time()))
     while sum(name.startswith("up-") for name in os.listdir()) % 8:

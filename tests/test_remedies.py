@@ -234,6 +234,7 @@ def test_what_has_no_remedy_is_named_before_the_model_loads(project):
     source = """
     import os, transformers
     from accelerate import Accelerator
+    Accelerator()
     transformers.AutoModel.from_pretrained("tiny", attn_implementation=os.environ["ATTENTION"])
     """
     project.write("train.py", source)

@@ -289,9 +289,10 @@ class Attempt:
         alone = len(self._table.processes) == 1 and not hung and not self._job.pod
         patience = self._timing.lone_idle if alone else self._timing.idle
         self._unfinished = wind_down.at_work(self._table.working(), patience)
+        is_late = time.monotonic() - self._terminate_at > 1.5 * self._timing.idle
         if not self._unfinished:
             self._kill_at = 0
-        elif time.monotonic() - self._terminate_at > 1.5 * self._timing.idle:
+        elif is_late and not all(process.is_unloading for process in self._unfinished):
             self._announce_wait()
 
     def _announce_wait(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import hashlib
 import io
 import json
 import os
@@ -38,6 +39,11 @@ def write_whole(
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def short_digest(data: bytes) -> str:
+    """For a file's name, or a stamp."""
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def open_private(path: Path, flags: int = os.O_APPEND) -> int:

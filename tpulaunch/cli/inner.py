@@ -42,10 +42,9 @@ def main() -> int:
     # Only the chips and the packages are wanted here, so no metadata server is asked.
     host = observe(os.environ, ask_metadata=lambda _: None)
     choice = engines.choose(Clues(found, Environment(os.environ, {}), host))
-    runs_once = choice.engine.plain and not choice.process_per_chip
-    if runs_once and not (choice.framework.uses_tpu or found.usage.doubt):
+    if choice.runs_plainly and not (choice.framework.uses_tpu or found.usage.doubt):
         _run_plainly(words)
-    if runs_once:  # It may be preparing data on one host of a pod alone.
+    if choice.runs_plainly:  # It may be preparing data on one host of a pod alone.
         outer["options"]["join_timeout"] = 0
     _unhook(outer)
     return cli.guarded(lambda: _launch(found, outer))

@@ -93,6 +93,7 @@ def make_request(options: RunOptions, target: str, as_module: bool, args: list[s
     is_sent = os.path.exists(name) and Path(name).resolve().is_relative_to(folder)
     is_script = name.endswith((".py", ".sh")) or is_sent
     if is_script and not line.as_module and line.target in (words := [target, *args]):
+        # With an engine named, only the script itself is read. The hosts do the search.
         found = script.read(target, args, folder, as_module, engine="xmp").target
         needed.append(relative(found.path, "TARGET"))
         words[words.index(line.target)] = line.target.replace(name, needed[0], 1)

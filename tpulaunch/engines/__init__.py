@@ -28,7 +28,7 @@ def choose(clues: Clues, requested: str = "auto") -> Choice:
         return BY_NAME[requested].impose(clues.host, found)
     if script.wants and script.wants[0] in BY_NAME:
         name, reason = script.wants[0], f"it has asked for {script.wants[1]}"
-    elif script.launcher and found.engine.plain and not found.process_per_chip:
+    elif script.launcher and found.runs_plainly:
         name, reason = script.launcher.engine, f"its command was `{script.launcher.name}`"
         name = "xmp" if name == "torchrun" and found.framework.torch_xla else name
     else:

@@ -68,5 +68,10 @@ class Choice:
         return self.engine.start is Start.PER_DEVICE
 
     @property
+    def runs_plainly(self) -> bool:
+        """Once, as Python would run it, and with no spawn of its own."""
+        return self.engine.plain and not self.process_per_chip
+
+    @property
     def process_per_chip(self) -> bool:
         return self.engine.start is not Start.ONCE

@@ -60,7 +60,7 @@ class Guest:
         def poll() -> None:
             is_left_over = self._maintenance_has_begun()  # From before the VM came back.
             while not (notice := self.pending_notice()):
-                if self._maintenance_has_begun() and not is_left_over:
+                if not is_left_over and self._maintenance_has_begun():
                     break
                 time.sleep(_POLL)
             self.notice = notice or "maintenance"

@@ -22,7 +22,7 @@ from tpulaunch.options.fields import build, chosen, flag
 from tpulaunch.options.groups import RunOptions
 from tpulaunch.supervise.run import Run
 from tpulaunch.worker.payload import Payload, Reply
-from tpulaunch.worker.preload import held_device_file, started_runtime
+from tpulaunch.worker.preload import held_device_file, jax_backends, started_runtime
 
 # Someone is waiting at the stop button.
 DEFAULT_GRACE = 5
@@ -143,8 +143,7 @@ def send(
 
 
 def _check_chips_are_free() -> None:
-    jax_backends = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", ())
-    if (held := held_device_file(tpu_only=True)) or "tpu" in jax_backends:
+    if (held := held_device_file(tpu_only=True)) or "tpu" in jax_backends():
         runtime = started_runtime()
         how = " and ".join(
             filter(None, [runtime and f"started {runtime}", held and f"has {held} open"])

@@ -40,7 +40,7 @@ def review(script: Script, choice: Choice, placement: Placement) -> list[Notice]
     if gpu_lines and placement.device in (Device.TPU, Device.REHEARSAL):
         text = "the script is written for a GPU, and will not use the TPU. See docs/porting.md:"
         notices.append(Notice.warning("\n  ".join([text, *gpu_lines])))
-    elif choice.engine.plain and other and not (choice.process_per_chip or gpu_lines):
+    elif choice.runs_plainly and other and not gpu_lines:
         other = "torchrun" if placement.device is Device.GPU else other
         notices.append(
             Notice.note(

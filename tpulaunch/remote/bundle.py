@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import base64
 import functools
-import hashlib
 import io
 import lzma
 import tarfile
 from collections.abc import Mapping
 from pathlib import Path
+
+from tpulaunch.files import short_digest
 
 PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the folder inside the package, and a checkout beside it.
@@ -49,7 +50,7 @@ def sources() -> dict[str, bytes]:
 @functools.cache
 def digest() -> str:
     whole = b"\0".join(name.encode() + source for name, source in sources().items())
-    return hashlib.sha256(whole).hexdigest()[:16]
+    return short_digest(whole)
 
 
 def agent_line() -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import json
 import math
 import os
@@ -15,6 +14,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tpulaunch import network
+from tpulaunch.files import short_digest
 from tpulaunch.model.events import StopAsked
 from tpulaunch.model.job import Pod
 from tpulaunch.model.outcome import Outcome, State
@@ -53,7 +53,7 @@ class Request:
         if not self.snapshot:
             return ""
         parts = json.dumps([self.snapshot.manifest, chosen(self.options.setup)])
-        return hashlib.sha256(parts.encode()).hexdigest()[:16]
+        return short_digest(parts.encode())
 
 
 class Fanout:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import fcntl
-import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from tpulaunch.files import is_locked, open_private
+from tpulaunch.files import is_locked, open_private, short_digest
 from tpulaunch.worker.processes import each_process
 
 _UNFETCHED = ".unfetched"
@@ -33,7 +32,7 @@ class JobFolder:
 
     @property
     def _digest(self) -> str:
-        return hashlib.sha256(os.fsencode(self.path)).hexdigest()[:16]
+        return short_digest(os.fsencode(self.path))
 
     def claim(self, version: str) -> int:
         """A lock which says, while it is open, that a job needs this version of the folder."""

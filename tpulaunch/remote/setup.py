@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import fcntl
-import hashlib
 import os
 import re
 import shutil
@@ -18,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tpulaunch.errors import LaunchError
-from tpulaunch.files import read_saved_text
+from tpulaunch.files import read_saved_text, short_digest
 
 _DEPENDENCY_FILES = ("requirements*.txt", "requirements/*.txt", "pyproject.toml", "setup.py")
 _INCLUDE = re.compile(r"^\s*(?:-[rc]|--requirement|--constraint)[\s=]*[\"']?([^\"'#\n]+)", re.M)
@@ -60,7 +59,7 @@ class Builder:
                     self._install(interpreter, requirements)
                 self._mark_done("environment", wanted)
                 self._mark_done("setup", "")
-        if setup and not self._is_done("setup", key := f"{wanted} {_hash(setup.encode())}"):
+        if setup and not self._is_done("setup", key := f"{wanted} {short_digest(setup.encode())}"):
             self._run(
                 "running --setup", ["bash", "-c", setup], activated(self.environ, interpreter)
             )
@@ -77,7 +76,7 @@ class Builder:
             contents = [path.read_bytes() for path in sorted(paths)]
         except OSError as error:
             raise LaunchError(f"Cannot read {error.filename}: {error.strerror}.") from None
-        return _hash(repr([python, requirements, contents]).encode())
+        return short_digest(repr([python, requirements, contents]).encode())
 
     def _is_done(self, step: str, key: str) -> bool:
         with contextlib.suppress(OSError):
@@ -164,7 +163,3 @@ def activated(environ: Mapping[str, str], interpreter: str) -> dict[str, str]:
     """So that `python` and `pip` mean the job's."""
     path = f"{os.path.dirname(interpreter)}:{environ.get('PATH', os.defpath)}"
     return {**environ, "PATH": path}
-
-
-def _hash(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]

@@ -191,9 +191,12 @@ class Finder:
         if top in sys.stdlib_module_names:
             path = locate(top, self._folders[:1])
             return "own" if path and path.is_file() else "standard"
-        if top and not locate(top, self._folders):
-            self._folders += editable_root(top)
-        if not top or not (path := locate(top, self._folders)):
+        if not top:
+            return "missing"
+        if not (path := locate(top, self._folders)):
+            self._folders += (roots := editable_root(top))
+            path = locate(top, roots)
+        if not path:
             return "missing"
         return "library" if {"site-packages", "dist-packages"} & set(path.parts) else "own"
 

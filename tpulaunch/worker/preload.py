@@ -72,6 +72,11 @@ def held_device_file(tpu_only: bool = False) -> str | None:
     return None
 
 
+def jax_backends() -> list[str]:
+    """Those that have started."""
+    return list(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", ()))
+
+
 def started_runtime() -> str | None:
     """The device runtime that this process has started, if any. Asking starts none."""
     modules = sys.modules
@@ -79,7 +84,7 @@ def started_runtime() -> str | None:
         return "CUDA"
     if getattr(modules.get("_XLAC"), "_xla_runtime_is_initialized", bool)():
         return "the XLA runtime"
-    if getattr(modules.get("jax._src.xla_bridge"), "_backends", None):
+    if jax_backends():
         return "a JAX backend"
     eager = getattr(modules.get("tensorflow.python.eager.context"), "_context", None)
     return "TensorFlow's runtime" if getattr(eager, "_initialized", False) else None

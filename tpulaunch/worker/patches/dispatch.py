@@ -12,7 +12,7 @@ from typing import Any
 from tpulaunch.model import events
 from tpulaunch.model.job import Device, Start
 from tpulaunch.model.outcome import WANTS_RANKS
-from tpulaunch.worker import environ, patches, streams
+from tpulaunch.worker import environ, patches, preload, streams
 from tpulaunch.worker.context import current, notify
 from tpulaunch.worker.patches.wrapping import Stock, around
 
@@ -88,10 +88,9 @@ def _note_step(*_: object) -> None:
 
 def _ask_for_ranks(engine: str, what: str) -> None:
     context = current()
-    jax_has_started = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None)
     multiprocessing = sys.modules.get("multiprocessing")
     is_a_child = multiprocessing and multiprocessing.parent_process()
-    if not context.job.may_ask_for_ranks or jax_has_started or is_a_child:
+    if not context.job.may_ask_for_ranks or preload.jax_backends() or is_a_child:
         return
     if _has_trained.is_set():
         advice = f"To run it on every device, add --engine {engine}."
